@@ -1,0 +1,36 @@
+// A language model, as the runner sees it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace plait {
+
+struct ModelInfo {
+  std::string architecture;
+  std::string summary;  // For people: layers of each kind, parameters and weight formats.
+  int hidden = 0;
+  int vocabulary = 0;
+  int max_positions = 0;
+  uint64_t weight_bytes = 0;
+  // What one token's forward pass and head read, with only its own experts.
+  uint64_t weight_bytes_per_token = 0;
+};
+
+// Holds weights on one device. Its passes take any Backend over that device, a wrapping one too.
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  virtual const ModelInfo& info() const = 0;
+  virtual const StateLayout& state_layout() const = 0;
+
+  // Embeds the batch's tokens into x, BF16 [rows, hidden], and runs every layer on it in place.
+  virtual void forward(Backend& backend, const Batch& batch, Tensor x) const = 0;
+  // The final norm and the head, from any rows of x to F32 [rows, vocabulary].
+  virtual void logits(Backend& backend, Tensor x, Tensor out) const = 0;
+};
+
+}  // namespace plait

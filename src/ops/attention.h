@@ -1,0 +1,58 @@
+// Causal softmax attention over a paged cache.
+//
+// For each row, at position p:
+//  1. If there are norms, each head of q and of k is normalised (ops/norm.h), without rounding.
+//  2. For i < rope.pairs, with φ = float(p) · rope.frequencies[i] in FP32, the pair
+//     (x[i], x[i + pairs]) of each head of q and k is rotated by φ and multiplied by rope.magnitude.
+//     Then q and k are rounded to BF16.
+//  3. k and v are stored at p.
+//  4. Query head h reads KV head h / (heads / kv_heads): o = softmax(scale · q·Kᵀ)·V over positions
+//     0..p. Probabilities may be rounded to BF16.
+//  5. out = BF16(o), or BF16(o ⊙ sigmoid(gate)) when gated.
+//
+// A row's bits depend on its kind and on its own sequence up to p: not on how that was split into
+// steps, on other sequences, or on what the pages hold beyond p (which may be NaN).
+#pragma once
+
+#include "base/tensor.h"
+#include "ops/batch.h"
+#include "ops/norm.h"
+
+namespace plait {
+
+struct AttentionShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  bool gated = false;  // Each head of q is head_dim queries, then head_dim gates.
+
+  StateDecl cache() const {
+    return {.kind = StateKind::kPaged,
+            .spread = StateSpread::kSharded,
+            .unit_bytes = size_of(DType::kBF16) * 2 * kv_heads * head_dim};
+  }
+};
+
+struct Rope {
+  const float* frequencies = nullptr;  // [pairs], on the device.
+  int pairs = 0;
+  float magnitude = 1;
+};
+
+// Inputs are BF16 and are left as they are. A back end refuses a shape that it has no kernel for
+// with ConfigError, in dry runs too.
+struct AttentionArgs {
+  const Batch* batch = nullptr;
+  AttentionShape shape;
+  Tensor q;     // [rows, heads · head_dim], twice as wide when gated.
+  Tensor k;     // [rows, kv_heads · head_dim]
+  Tensor v;     // [rows, kv_heads · head_dim]
+  Norm q_norm;  // [head_dim]. Both have weights, or neither.
+  Norm k_norm;
+  Rope rope;
+  float scale = 1;
+  PagedState cache;
+  Tensor out;  // BF16 [rows, heads · head_dim]
+};
+
+}  // namespace plait

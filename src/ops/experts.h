@@ -1,0 +1,59 @@
+// Mixtures of experts.
+//
+// A row has top_k routed slots, then one more if there is a shared expert.
+#pragma once
+
+#include "base/tensor.h"
+#include "ops/norm.h"
+#include "ops/weights.h"
+
+namespace plait {
+
+struct Routing {
+  int experts = 0;
+  int top_k = 0;
+  bool renormalize = true;  // Softmax over the chosen logits; otherwise over all experts'.
+  bool shared = false;      // Logit number `experts` is the shared expert's gate.
+
+  int slots() const { return top_k + (shared ? 1 : 0); }
+  int logits() const { return experts + (shared ? 1 : 0); }
+};
+
+// Slot i takes the expert with the i-th largest logit, ties to the lower id, and its softmax as the
+// weight. The shared slot's weight is the sigmoid of its logit. The ids are distinct and in range
+// whatever the logits hold.
+struct RouteArgs {
+  Tensor logits;  // F32 [rows, routing.logits()]
+  Routing routing;
+  Tensor ids;      // I32 [rows, top_k]
+  Tensor weights;  // F32 [rows, routing.slots()]
+};
+
+struct ExpertBank {
+  const Matrix* gate_up = nullptr;  // Gated, count × [2I, D]
+  const Matrix* down = nullptr;     // count × [D, I]
+};
+
+// With the products of ops/linear.h, for each slot: h = BF16(gate_up·x) and y = BF16(down·h). Then
+// residual = BF16(residual + Σ weight·y), the sum taken first, in FP32 and in slot order.
+struct ExpertsArgs {
+  Tensor x;  // BF16 [rows, D], apart from the residual.
+  Tensor ids;
+  Tensor weights;
+  ExpertBank routed;
+  ExpertBank shared;  // Null, or one expert. Its width and format may differ from the routed ones'.
+  Tensor residual;    // BF16 [rows, D]
+};
+
+// Fused: h = rms_norm(x); a linear from h to F32 logits; route; experts from h into x.
+struct MoeArgs {
+  Tensor x;
+  Norm norm;
+  const Matrix* router = nullptr;  // kBF16 [routing.logits(), D]
+  Routing routing;
+  ExpertBank routed;
+  ExpertBank shared;
+  Tensor ids;  // An output, for back ends that wrap this one to observe: I32 [rows, top_k]
+};
+
+}  // namespace plait

@@ -1,0 +1,95 @@
+#include "ops/step.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "base/error.h"
+
+namespace plait {
+
+size_t StepWriter::bytes_for(size_t entries, size_t patches, size_t words) {
+  return sizeof(StepHeader) + entries * sizeof(StepEntry) + patches * sizeof(StepPatch) +
+         words * sizeof(int32_t);
+}
+
+void StepWriter::clear() {
+  shape_ = {};
+  prompts_.clear();
+  entries_.clear();
+  patches_.clear();
+  values_.clear();
+}
+
+void StepWriter::patch(SlotTable table, int slot, int first, std::span<const int32_t> values) {
+  if (values.empty()) return;
+  patches_.push_back({static_cast<int32_t>(table), slot, first, static_cast<int32_t>(values.size()),
+                      static_cast<int32_t>(values_.size())});
+  values_.insert(values_.end(), values.begin(), values.end());
+}
+
+void StepWriter::patch_settings(int slot, const SamplerSettings& settings) {
+  using Words = std::array<int32_t, sizeof(SamplerSettings) / sizeof(int32_t)>;
+  patch(SlotTable::kSettings, slot, 0, std::bit_cast<Words>(settings));
+}
+
+void StepWriter::add_generating(int slot, int rows, bool sampled) {
+  PLAIT_CHECK(prompts_.empty());
+  shape_.generating_seqs += 1;
+  shape_.generating_rows += rows;
+  add({slot, kAfterLastStep, rows, sampled ? 1 : 0});
+}
+
+void StepWriter::add_prompt(int slot, int start, int rows, bool sampled) {
+  PLAIT_CHECK(start % kPageTokens == 0);
+  prompts_.push_back({.slot = slot, .start = start, .first_row = shape_.rows, .rows = rows});
+  add({slot, start, rows, sampled ? 1 : 0});
+}
+
+void StepWriter::add(const StepEntry& entry) {
+  PLAIT_CHECK(entry.rows > 0);
+  entries_.push_back(entry);
+  shape_.seqs += 1;
+  shape_.rows += entry.rows;
+  shape_.samples += entry.sampled;
+}
+
+size_t StepWriter::write(std::span<std::byte> out) const {
+  const size_t bytes = bytes_for(entries_.size(), patches_.size(), values_.size());
+  PLAIT_CHECK(bytes <= out.size());
+  const StepHeader header{static_cast<int32_t>(entries_.size()),
+                          static_cast<int32_t>(patches_.size())};
+  auto next = out.begin();
+  for (const auto piece : {std::as_bytes(std::span<const StepHeader>(&header, 1)),
+                           std::as_bytes(std::span(entries_)), std::as_bytes(std::span(patches_)),
+                           std::as_bytes(std::span(values_))}) {
+    next = std::copy(piece.begin(), piece.end(), next);
+  }
+  return bytes;
+}
+
+void begin_step_on_host(const BeginStepArgs& args) {
+  const StepHeader& header = *args.descriptor;
+  const Batch& batch = *args.batch;
+  const SlotTables& slots = batch.slots;
+  for (const StepPatch& patch : std::span(header.patches(), header.patch_count)) {
+    std::copy_n(header.values() + patch.source, patch.count,
+                slots.words(static_cast<SlotTable>(patch.table), patch.slot) + patch.first);
+  }
+  int row = 0;
+  int sample = 0;
+  for (int seq = 0; seq < batch.shape.seqs; ++seq) {
+    const bool padding = seq >= header.entry_count;
+    const StepEntry entry = padding ? StepEntry{kPaddingSlot, 0, 1, 1} : header.entries()[seq];
+    const int start = entry.start == kAfterLastStep ? slots.lengths[entry.slot] : entry.start;
+    batch.seqs[seq] = {entry.slot, start, row, entry.rows};
+    for (int position = start; position < start + entry.rows; ++position) {
+      batch.rows[row++] = {entry.slot, position, padding ? 0 : slots.token(entry.slot, position), seq};
+    }
+    if (entry.sampled != 0) batch.sample_rows[sample++] = row - 1;
+    if (!padding) slots.lengths[entry.slot] = start + entry.rows;
+  }
+  PLAIT_CHECK(row == batch.shape.rows && sample == batch.shape.samples);
+}
+
+}  // namespace plait

@@ -1,0 +1,88 @@
+// The step descriptor: all that the host tells the device about a step, in one block without
+// pointers. It is a StepHeader, the StepEntry array, the StepPatch array, then the patches' values.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "ops/batch.h"
+
+namespace plait {
+
+inline constexpr int32_t kAfterLastStep = -1;
+
+struct StepEntry {
+  int32_t slot;
+  int32_t start;  // kAfterLastStep: where the device's own length says.
+  int32_t rows;
+  int32_t sampled;  // 1 if the last row draws a token, else 0.
+};
+
+// Overwrites `count` words of a slot's row of a table, from word `first` on.
+struct StepPatch {
+  int32_t table;  // A SlotTable.
+  int32_t slot;
+  int32_t first;
+  int32_t count;
+  int32_t source;  // Index into the values.
+};
+
+struct StepHeader {
+  int32_t entry_count;
+  int32_t patch_count;
+
+  PLAIT_HOST_DEVICE const StepEntry* entries() const {
+    return reinterpret_cast<const StepEntry*>(this + 1);
+  }
+  PLAIT_HOST_DEVICE const StepPatch* patches() const {
+    return reinterpret_cast<const StepPatch*>(entries() + entry_count);
+  }
+  PLAIT_HOST_DEVICE const int32_t* values() const {
+    return reinterpret_cast<const int32_t*>(patches() + patch_count);
+  }
+};
+
+// Applies the patches, which must not overlap. Then fills batch.rows, seqs and sample_rows from the
+// entries and the token history, pads them to batch.shape, and sets each sequence's length to its
+// start plus its rows.
+struct BeginStepArgs {
+  const StepHeader* descriptor = nullptr;  // In device memory.
+  const Batch* batch = nullptr;
+};
+
+// Builds descriptors on the host. It keeps its memory from one step to the next.
+class StepWriter {
+ public:
+  // The size of a descriptor with these many entries, patches and patched words.
+  static size_t bytes_for(size_t entries, size_t patches, size_t words);
+
+  void clear();
+  void patch(SlotTable table, int slot, int first, std::span<const int32_t> values);
+  void patch_settings(int slot, const SamplerSettings& settings);
+
+  // Generating sequences must be added before prompts.
+  void add_generating(int slot, int rows, bool sampled);
+  void add_prompt(int slot, int start, int rows, bool sampled);
+
+  const StepShape& shape() const { return shape_; }
+  std::span<const SeqInfo> prompts() const { return prompts_; }
+
+  // Returns the bytes written.
+  size_t write(std::span<std::byte> out) const;
+
+ private:
+  void add(const StepEntry& entry);
+
+  StepShape shape_;
+  std::vector<SeqInfo> prompts_;
+  std::vector<StepEntry> entries_;
+  std::vector<StepPatch> patches_;
+  std::vector<int32_t> values_;
+};
+
+// `begin_step` for back ends whose memory is the host's.
+void begin_step_on_host(const BeginStepArgs& args);
+
+}  // namespace plait
