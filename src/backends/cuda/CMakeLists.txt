@@ -1,0 +1,1 @@
+plait_library(cuda DEPS ops CUDA::cudart_static)

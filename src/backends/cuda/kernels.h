@@ -1,0 +1,24 @@
+// The ops, as functions that queue kernels. Their contracts are in ops/.
+#pragma once
+
+#include "backends/cuda/queue.h"
+#include "ops/backend.h"
+
+namespace plait::cuda {
+
+void begin_step(Queue& queue, const BeginStepArgs& args);
+void embed(Queue& queue, const EmbedArgs& args);
+void gather_rows(Queue& queue, const GatherRowsArgs& args);
+void rms_norm(Queue& queue, const RmsNormArgs& args);
+void linear(Queue& queue, const LinearArgs& args);
+void norm_linear(Queue& queue, const NormLinearArgs& args);
+void mlp(Queue& queue, const MlpArgs& args);
+void route(Queue& queue, const RouteArgs& args);
+void experts(Queue& queue, const ExpertsArgs& args);
+void moe(Queue& queue, const MoeArgs& args);
+void attention(Queue& queue, const AttentionArgs& args);
+void gated_delta(Queue& queue, const GatedDeltaArgs& args);
+void sample(Queue& queue, const SampleArgs& args);
+void score(Queue& queue, const ScoreArgs& args);
+
+}  // namespace plait::cuda
