@@ -1,0 +1,1 @@
+plait_library(cpu DEPS ops hwy::hwy)
