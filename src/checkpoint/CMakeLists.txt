@@ -1,0 +1,1 @@
+plait_library(checkpoint DEPS ops simdjson::simdjson)
