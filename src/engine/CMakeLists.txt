@@ -1,0 +1,1 @@
+plait_library(engine DEPS ops sampling)

@@ -1,0 +1,61 @@
+// The engine: requests in, tokens out, on a thread of its own.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/options.h"
+#include "engine/request.h"
+#include "models/model.h"
+
+namespace plait {
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int used_blocks = 0;
+  // Since start-up.
+  uint64_t steps = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t generated_tokens = 0;
+  uint64_t preemptions = 0;
+};
+
+// Every method may be called from any thread, and none waits for a step.
+class Engine {
+ public:
+  // Sizes and allocates all memory, captures graphs and starts the thread. Throws ConfigError if
+  // the options are wrong or do not fit. The back end and the model must outlive the engine, and
+  // nothing else may use the back end meanwhile.
+  Engine(Backend& backend, const Model& model, const EngineOptions& options = {});
+  // Ends unfinished requests with kCancelled.
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  // Throws RequestError for a bad request, and Error once the engine has failed. Otherwise the
+  // callback runs until an output has a finish reason, perhaps before this returns, and is then
+  // destroyed.
+  RequestId submit(Request request);
+  // All or none, and they reach the scheduler together.
+  std::vector<RequestId> submit_all(std::vector<Request> requests);
+
+  // The request soon ends with kCancelled, unless it ends otherwise first. Tokens may still arrive
+  // until then. An id that has finished is ignored.
+  void cancel(RequestId id);
+
+  const EngineLimits& limits() const;
+  const MemoryReport& memory() const;
+  EngineStats stats() const;
+  // Why the engine stopped, after a device fault. All its requests have ended with kError.
+  std::optional<std::string> failure() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace plait

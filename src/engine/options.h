@@ -1,0 +1,43 @@
+// What an engine is asked for at start-up, and what it settled on.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace plait {
+
+// Each field is the flag of the same name. An absent one is fitted to the model and the machine.
+struct EngineOptions {
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;
+  // The share of a GPU's memory, or of the host's when the CPU computes, that Plait may hold.
+  double gpu_memory_utilization = 0.9;
+  // The cache's size in blocks, in place of all the memory that is left.
+  std::optional<int> num_gpu_blocks_override;
+  bool enforce_eager = false;
+  // Keys the seeds of requests that bring none. Absent: they differ from run to run.
+  std::optional<uint64_t> seed;
+};
+
+struct EngineLimits {
+  int max_model_len = 0;  // A prompt and its answer together.
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+};
+
+struct MemoryReport {
+  uint64_t device_bytes = 0;
+  uint64_t weight_bytes = 0;
+  uint64_t working_bytes = 0;  // Scratch and the slot tables.
+  uint64_t cache_bytes = 0;
+  int blocks = 0;
+  int state_blocks = 0;  // Of those, what each running sequence holds beside its pages.
+  int graphs = 0;
+};
+
+// One line without a full stop: "weights 34.9 GiB, cache 35.1 GiB (1,839,104 tokens), …".
+std::string describe(const MemoryReport& report);
+
+}  // namespace plait

@@ -1,0 +1,49 @@
+// What goes into the engine, and what comes out.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "ops/sample.h"
+#include "sampling/params.h"
+
+namespace plait {
+
+using RequestId = uint64_t;
+
+enum class FinishReason : uint8_t {
+  kStop,       // The token is one of stop_token_ids.
+  kLength,     // max_tokens or max_model_len was reached.
+  kCancelled,  // By Engine::cancel, or because the engine is being destroyed.
+  kError,      // The engine failed.
+};
+
+// One token, or the end of a request, or both. What it points to lasts only for the callback.
+struct Output {
+  std::optional<int32_t> token;       // Absent with kCancelled and kError, and if max_tokens is 0.
+  const TokenScore* score = nullptr;  // The token's, if logprobs were asked for.
+  // In the first output, if prompt_logprobs were asked for. Element i scores prompt token i + 1.
+  std::span<const TokenScore> prompt_scores;
+  std::optional<FinishReason> finish;  // In a request's last output, and only there.
+  std::string_view error;              // With kError.
+};
+
+// Runs on the engine's thread, between steps, so it must be quick and must not throw. It may call
+// Engine::submit and Engine::cancel.
+using OutputCallback = std::function<void(const Output&)>;
+
+struct Request {
+  std::vector<int32_t> prompt;
+  SamplingParams sampling;
+  // Absent: until max_model_len. 0 only scores the prompt.
+  std::optional<int> max_tokens;
+  // The engine knows no end-of-sequence token but these. The one that stops a request is output.
+  std::vector<int32_t> stop_token_ids;
+  OutputCallback on_output;
+};
+
+}  // namespace plait
