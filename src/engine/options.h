@@ -9,11 +9,11 @@ namespace plait {
 
 // Each field is the flag of the same name. An absent one is fitted to the model and the machine.
 struct EngineOptions {
-  std::optional<int> max_model_len;
+  std::optional<int> max_model_len;  // Absent: the model's own, or the longest that fits.
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
   // The share of a GPU's memory, or of the host's when the CPU computes, that Plait may hold.
-  double gpu_memory_utilization = 0.9;
+  double gpu_memory_utilization = 0.92;
   // The cache's size in blocks, in place of all the memory that is left.
   std::optional<int> num_gpu_blocks_override;
   bool enforce_eager = false;
