@@ -1,0 +1,24 @@
+// `plait bench`: prefill and decode rates inside the process, beside the device's limits.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/options.h"
+#include "models/model.h"
+
+namespace plait {
+
+struct BenchOptions {
+  std::vector<std::string> workloads;  // Each is STREAMS:IN:OUT. None: a default for the device.
+  bool profile = false;                // Also time each op.
+};
+
+// Throws ConfigError for a malformed workload, so that it can be refused before a model is loaded.
+void check_workloads(const BenchOptions& options);
+
+// Prints to standard output, and returns the exit status.
+int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_options,
+              const BenchOptions& options);
+
+}  // namespace plait
