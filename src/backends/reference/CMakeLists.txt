@@ -1,0 +1,1 @@
+plait_library(reference DEPS ops Threads::Threads)

@@ -1,0 +1,95 @@
+// A page holds, for each position and KV head, the key and then the value.
+#include <algorithm>
+#include <numeric>
+
+#include "backends/reference/arithmetic.h"
+#include "backends/reference/ops.h"
+
+namespace plait::reference {
+namespace {
+
+uint16_t* cached(const AttentionArgs& args, int slot, int position, int kv_head) {
+  auto* page =
+      reinterpret_cast<uint16_t*>(args.batch->slots.page(args.cache, slot, position / kPageTokens));
+  return page + (position % kPageTokens * args.shape.kv_heads + kv_head) * 2 * args.shape.head_dim;
+}
+
+// Steps 1 and 2, for one head of q or k.
+Vector positioned(Vector x, const Norm& norm, const Rope& rope, int position) {
+  if (norm.weight != nullptr) x = normalized(std::move(x), norm);
+  for (int i = 0; i < rope.pairs; ++i) {
+    const double angle = static_cast<float>(position) * rope.frequencies[i];
+    const double first = x[i];
+    const double second = x[i + rope.pairs];
+    x[i] = (first * std::cos(angle) - second * std::sin(angle)) * rope.magnitude;
+    x[i + rope.pairs] = (first * std::sin(angle) + second * std::cos(angle)) * rope.magnitude;
+  }
+  return rounded_to_bf16(std::move(x));
+}
+
+void store(const AttentionArgs& args, int row) {
+  const RowInfo& info = args.batch->rows[row];
+  if (info.slot == kPaddingSlot) return;
+  const int dim = args.shape.head_dim;
+  const Vector keys = read_row(args.k, row);
+  for (int head = 0; head < args.shape.kv_heads; ++head) {
+    const Vector k =
+        positioned(slice(keys, head * dim, dim), args.k_norm, args.rope, info.position);
+    uint16_t* entry = cached(args, info.slot, info.position, head);
+    for (int i = 0; i < dim; ++i) {
+      entry[i] = float_to_bf16(static_cast<float>(k[i]));
+      entry[dim + i] = args.v.row<uint16_t>(row)[head * dim + i];
+    }
+  }
+}
+
+// Steps 4 and 5, for one query head.
+Vector attend(const AttentionArgs& args, int row, int head) {
+  const RowInfo& info = args.batch->rows[row];
+  const int dim = args.shape.head_dim;
+  if (info.slot == kPaddingSlot) return Vector(dim);
+  const int kv_head = head / (args.shape.heads / args.shape.kv_heads);
+  const int width = args.shape.gated ? 2 * dim : dim;
+  const Vector input = read_row(args.q.col_range(head * width, width), row);
+  const Vector q = positioned(slice(input, 0, dim), args.q_norm, args.rope, info.position);
+
+  Vector scores(info.position + 1);
+  for (int position = 0; position <= info.position; ++position) {
+    const uint16_t* k = cached(args, info.slot, position, kv_head);
+    double sum = 0;
+    for (int i = 0; i < dim; ++i) sum += q[i] * bf16_to_float(k[i]);
+    scores[position] = args.scale * sum;
+  }
+  const double best = std::ranges::max(scores);
+  double total = 0;
+  Vector o(dim);
+  for (int position = 0; position <= info.position; ++position) {
+    const uint16_t* v = cached(args, info.slot, position, kv_head) + dim;
+    const double weight = std::exp(scores[position] - best);
+    total += weight;
+    for (int i = 0; i < dim; ++i) o[i] += weight * bf16_to_float(v[i]);
+  }
+  for (int i = 0; i < dim; ++i) o[i] *= (args.shape.gated ? sigmoid(input[dim + i]) : 1) / total;
+  return o;
+}
+
+}  // namespace
+
+void attention_for_rows(const AttentionArgs& args, std::span<const int> rows) {
+  const int heads = args.shape.heads;
+  const int dim = args.shape.head_dim;
+  for_each_index(args.batch->shape.rows, [&](int row) { store(args, row); });
+  for_each_index(static_cast<int>(rows.size()) * heads, [&](int index) {
+    const int row = rows[index / heads];
+    const int head = index % heads;
+    write_row(args.out.col_range(head * dim, dim), row, attend(args, row, head));
+  });
+}
+
+void attention(const AttentionArgs& args) {
+  std::vector<int> rows(args.batch->shape.rows);
+  std::iota(rows.begin(), rows.end(), 0);
+  attention_for_rows(args, rows);
+}
+
+}  // namespace plait::reference

@@ -1,0 +1,86 @@
+// The window holds position p's raw qkv in entry p % kConvTaps. A matrix is stored transposed.
+#include <algorithm>
+
+#include "backends/reference/arithmetic.h"
+#include "backends/reference/ops.h"
+
+namespace plait::reference {
+namespace {
+
+double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x))); }
+
+Vector unit_length(Vector x) {
+  const double length = std::sqrt(dot(x, x) + 1e-6);
+  for (double& value : x) value /= length;
+  return x;
+}
+
+// Step 1. Rows of a sequence must come in order.
+Vector convolve(const GatedDeltaArgs& args, int row) {
+  const RowInfo& info = args.batch->rows[row];
+  const int channels = args.shape.channels();
+  if (info.slot == kPaddingSlot) return {};
+  const Tensor window = Tensor::dense(args.batch->slots.unit(args.conv_window, info.slot, 0),
+                                      DType::kBF16, kConvTaps, channels);
+  write_row(window, info.position % kConvTaps, read_row(args.qkv, row));
+  Vector y(channels);
+  for (int tap = 0; tap < kConvTaps; ++tap) {
+    const int position = info.position - (kConvTaps - 1) + tap;
+    if (position < 0) continue;
+    const Vector x = read_row(window, position % kConvTaps);
+    for (int c = 0; c < channels; ++c) y[c] += args.conv_weight[c * kConvTaps + tap] * x[c];
+  }
+  for (double& value : y) value = bf16(silu(value));
+  return y;
+}
+
+// Steps 2 to 5, for one value head.
+Vector advance(const GatedDeltaArgs& args, int row, int head, const Vector& y) {
+  const RowInfo& info = args.batch->rows[row];
+  const auto [key_heads, value_heads, key_dim, value_dim] = args.shape;
+  if (info.slot == kPaddingSlot) return Vector(value_dim);
+  const int key_head = head / (value_heads / key_heads);
+  const Vector q = unit_length(slice(y, key_head * key_dim, key_dim));
+  const Vector k = unit_length(slice(y, (key_heads + key_head) * key_dim, key_dim));
+  const Vector v = slice(y, 2 * key_heads * key_dim + head * value_dim, value_dim);
+  const double beta = sigmoid(read_row(args.b, row).at(head));
+  const double g = -std::exp(double{args.a_log[head]}) *
+                   softplus(read_row(args.a, row).at(head) + args.dt_bias[head]);
+  const double decay = std::exp(g);
+
+  // The columns of S do not mix.
+  auto* state = reinterpret_cast<float*>(args.batch->slots.unit(args.matrices, info.slot, head));
+  Vector o(value_dim);
+  Vector column(key_dim);
+  for (int j = 0; j < value_dim; ++j) {
+    float* stored = state + j * key_dim;
+    for (int i = 0; i < key_dim; ++i) column[i] = info.position == 0 ? 0 : decay * stored[i];
+    const double u = beta * (v[j] - dot(column, k));
+    for (int i = 0; i < key_dim; ++i) {
+      column[i] += k[i] * u;
+      stored[i] = static_cast<float>(column[i]);
+    }
+    o[j] = dot(column, q) / std::sqrt(key_dim);
+  }
+
+  const Vector z = read_row(args.z.col_range(head * value_dim, value_dim), row);
+  o = normalized(std::move(o), args.norm);
+  for (int j = 0; j < value_dim; ++j) o[j] *= silu(z[j]);
+  return o;
+}
+
+}  // namespace
+
+void gated_delta(const GatedDeltaArgs& args) {
+  const int rows = args.batch->shape.rows;
+  const int dim = args.shape.value_dim;
+  std::vector<Vector> y(rows);
+  for (int row = 0; row < rows; ++row) y[row] = convolve(args, row);
+  for_each_index(args.shape.value_heads, [&](int head) {
+    for (int row = 0; row < rows; ++row) {
+      write_row(args.out.col_range(head * dim, dim), row, advance(args, row, head, y[row]));
+    }
+  });
+}
+
+}  // namespace plait::reference
