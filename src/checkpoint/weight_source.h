@@ -1,0 +1,63 @@
+// Weights by name, from a checkpoint's files or made up.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/quantization.h"
+#include "checkpoint/safetensors.h"
+#include "ops/weights.h"
+
+namespace plait {
+
+// Consecutive rows of a named matrix, not yet read.
+struct WeightRows {
+  std::string name;
+  WeightFormat format = WeightFormat::kBF16;
+  int cols = 0;
+  MatrixPart part;  // Dummy weights have rows and no data.
+
+  // Throws ConfigError if that would split a block of scales.
+  WeightRows slice(int first, int count) const;
+};
+
+// Whether a module may be quantised. Those that choose or look up, such as routers, may not.
+enum class Precision : uint8_t { kAny, kFull };
+
+// Where dummy values are drawn from, uniformly.
+struct DummyRange {
+  float low = 0;
+  float high = 0;
+};
+
+// Each request throws ConfigError unless the tensor is there, with that shape and a usable type.
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  virtual bool has(const std::string& tensor) const = 0;
+  // `module`.weight [rows, cols], with its scales.
+  virtual WeightRows linear(const std::string& module, int rows, int cols, Precision precision) = 0;
+  // The matrices of one tensor [count, rows, cols]. Only for a tensor that it `has`.
+  virtual std::vector<WeightRows> stack(const std::string& tensor, int count, int rows,
+                                        int cols) = 0;
+  // A small tensor, widened to FP32.
+  virtual std::vector<float> values(const std::string& tensor, const Dims& dims,
+                                    DummyRange range) = 0;
+  // Accepts `tensor` if it is absent or repeats `original`.
+  virtual void allow_copy(const std::string& tensor, const std::string& original) = 0;
+  // Refuses a tensor that has not been asked for, unless it belongs to a part that Plait skips.
+  virtual void refuse_unused() const = 0;
+  // Present when the weights are to be made on the device.
+  virtual std::optional<uint64_t> dummy_seed(const std::string& name) const = 0;
+};
+
+// Throws ConfigError. Rows that it hands out point into its mapped files.
+std::unique_ptr<WeightSource> open_stored_weights(const std::string& folder,
+                                                  const Quantization& declared);
+
+// A tensor's values depend on the seed and on its name.
+std::unique_ptr<WeightSource> make_dummy_weights(uint64_t seed, const Quantization& declared);
+
+}  // namespace plait

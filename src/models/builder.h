@@ -1,0 +1,79 @@
+// What layers are built through: it fetches their weights, puts them on the device, and keeps
+// count.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/model_config.h"
+#include "checkpoint/weight_source.h"
+#include "ops/backend.h"
+
+namespace plait {
+
+// How a matrix is used. This decides how much of it a token reads, and the size of dummy weights.
+struct MatrixUse {
+  bool gated = false;
+  bool adds_to_residual = false;
+  int count = 1;          // Experts.
+  double share_read = 1;  // By one token.
+};
+
+struct WeightTotals {
+  uint64_t parameters = 0;
+  uint64_t bytes = 0;
+  uint64_t bytes_per_token = 0;
+  std::map<WeightFormat, uint64_t> matrix_bytes;
+};
+
+// A model is built twice by the same code. The first time there is no back end: every tensor is
+// checked and counted, and the handles returned are empty.
+class ModelBuilder {
+ public:
+  using Progress = std::function<void(uint64_t done_bytes)>;
+
+  ModelBuilder(const ModelConfig& config, WeightSource& source, Backend* backend = nullptr,
+               Progress on_progress = {});
+
+  const ModelConfig& config() const { return config_; }
+  WeightSource& source() { return source_; }
+
+  // A module whose input is the residual stream.
+  WeightRows reader(const std::string& module, int rows, Precision precision = Precision::kAny);
+  // A module whose output is added to it.
+  WeightRows writer(const std::string& module, int cols);
+  // `module`.bias, or nothing.
+  std::vector<float> bias(const std::string& module, int size, bool present);
+
+  // The parts' rows, stacked in order. Throws ConfigError if their formats differ.
+  Matrix matrix(std::span<const WeightRows> parts, const MatrixUse& use = {});
+  // Null if `values` is empty.
+  const float* floats(std::span<const float> values);
+  const float* floats(const std::string& tensor, const Dims& dims, DummyRange range);
+  // Zero-centred in the families that store norms so.
+  Norm norm(const std::string& module, int width, DummyRange range = {0.9F, 1.1F});
+
+  StateId declare(const StateDecl& state);
+
+  const std::vector<StateDecl>& states() const { return states_; }
+  const WeightTotals& totals() const { return totals_; }
+  // The memory behind every `floats` and `norm`.
+  std::vector<Buffer> take_buffers() { return std::move(buffers_); }
+
+ private:
+  float dummy_limit(int cols, const MatrixUse& use) const;
+  float dummy_residual_gain() const;
+
+  const ModelConfig& config_;
+  WeightSource& source_;
+  Backend* backend_;
+  Progress on_progress_;
+  std::vector<StateDecl> states_;
+  WeightTotals totals_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace plait

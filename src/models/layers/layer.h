@@ -1,0 +1,34 @@
+// The blocks that a decoder is a stack of.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "models/builder.h"
+#include "ops/backend.h"
+
+namespace plait {
+
+// One forward pass over one batch.
+struct Pass {
+  Backend& backend;
+  const Batch& batch;
+  const StateLayout& state;
+};
+
+// x += f(norm(x)): a mixer or a feed-forward network.
+class Layer {
+ public:
+  virtual ~Layer() = default;
+  virtual void forward(const Pass& pass, Tensor x) const = 0;
+};
+
+// `module` is the name that its tensors start with, such as "model.layers.0.mlp".
+std::unique_ptr<Layer> make_attention(ModelBuilder& builder, const std::string& module, Norm norm,
+                                      Rope rope);
+std::unique_ptr<Layer> make_gated_delta(ModelBuilder& builder, const std::string& module,
+                                        Norm norm);
+std::unique_ptr<Layer> make_mlp(ModelBuilder& builder, const std::string& module, Norm norm);
+std::unique_ptr<Layer> make_moe(ModelBuilder& builder, const std::string& module, Norm norm);
+
+}  // namespace plait

@@ -1,0 +1,76 @@
+#include "models/load.h"
+
+#include "base/error.h"
+#include "base/format.h"
+#include "base/log.h"
+#include "models/decoder.h"
+
+namespace plait {
+
+struct ModelLoader::Checked {
+  ModelConfig config;
+  std::unique_ptr<WeightSource> source;
+  std::unique_ptr<Model> outline;  // Built without weights.
+};
+
+namespace {
+
+ModelConfig read_config(const LoadOptions& options) {
+  const std::filesystem::path path = options.folder / "config.json";
+  if (std::error_code error; !std::filesystem::exists(path, error) && !error) {
+    throw ConfigError(
+        str("There is no {}. Name the folder that holds the model's config.json.", path.string()));
+  }
+  ModelConfig config = read_model_config(path, options.config_overrides);
+  std::string keys;
+  for (const std::string& key : config.foreign_keys)
+    keys += str("{}{}", keys.empty() ? "" : ", ", key);
+  if (!keys.empty()) {
+    log_warning("{} has keys that are not settings of {}, and have no effect: {}", path.string(),
+                config.family.architecture, keys);
+  }
+  return config;
+}
+
+void require_room(const ModelInfo& info, const Device& device) {
+  const MemoryInfo memory = device.memory();
+  if (info.weight_bytes <= memory.free_bytes) return;
+  throw ConfigError(
+      str("The model does not fit: its weights take {}, and {} has {} free of {}. {}",
+          format_bytes(info.weight_bytes), device.name(), format_bytes(memory.free_bytes),
+          format_bytes(memory.total_bytes),
+          info.weight_bytes < memory.total_bytes
+              ? "Stop what else is using that memory, or choose a smaller model."
+              : "Choose a smaller or more quantised model, or a device with more memory."));
+}
+
+}  // namespace
+
+ModelLoader::ModelLoader(const LoadOptions& options) : checked_(std::make_unique<Checked>()) {
+  auto& [config, source, outline] = *checked_;
+  config = read_config(options);
+  source = options.format == LoadFormat::kDummy
+               ? make_dummy_weights(options.seed, config.quantization)
+               : open_stored_weights(options.folder, config.quantization);
+  ModelBuilder builder(config, *source);
+  outline = build_decoder(builder);
+}
+
+ModelLoader::~ModelLoader() = default;
+
+const ModelInfo& ModelLoader::info() const { return checked_->outline->info(); }
+
+const StateLayout& ModelLoader::state_layout() const { return checked_->outline->state_layout(); }
+
+std::unique_ptr<Model> ModelLoader::load(Backend& backend, const LoadProgress& on_progress) const {
+  require_room(info(), backend.device());
+  const auto report = [&](uint64_t done_bytes) {
+    if (on_progress) on_progress(done_bytes, info().weight_bytes);
+  };
+  ModelBuilder builder(checked_->config, *checked_->source, &backend, report);
+  std::unique_ptr<Model> model = build_decoder(builder);
+  backend.device().synchronize();
+  return model;
+}
+
+}  // namespace plait
