@@ -1,0 +1,129 @@
+// Work      A task is one key head of one sequence, with its value heads: the convolution of their
+//           channels, the recurrence and the norm, a block of rows at a time.
+// Order     Prompt rows use the recurrence too. Without matrix units the chunked form saves no
+//           arithmetic, and this way both kinds of row give the same bits.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <string>
+
+#include "backends/cpu/ops.h"
+
+namespace plait::cpu {
+namespace {
+
+constexpr int kBlockRows = 32;
+constexpr int kHistory = kConvTaps - 1;
+
+float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::fabs(x))); }
+
+// Up to kBlockRows consecutive rows of a sequence.
+class Block {
+ public:
+  Block(const Kernels& kernels, const GatedDeltaArgs& args, const SeqInfo& seq, int first)
+      : kernels_(kernels),
+        args_(args),
+        shape_(args.shape),
+        slot_(seq.slot),
+        start_(seq.start + first),
+        first_row_(seq.first_row + first),
+        rows_(std::min(kBlockRows, seq.rows - first)) {}
+
+  static size_t floats(const GatedDeltaShape& shape) {
+    return size_t{kBlockRows} * (2 * shape.key_dim + shape.value_dim);
+  }
+
+  void run(int key_head, float* memory) const {
+    const int key_dim = shape_.key_dim;
+    float* q = memory;
+    float* k = q + kBlockRows * key_dim;
+    float* v = k + kBlockRows * key_dim;
+    convolve(key_head * key_dim, key_dim, q);
+    convolve((shape_.key_heads + key_head) * key_dim, key_dim, k);
+    for (int r = 0; r < rows_; ++r) {
+      kernels_.unit_norm(q + r * key_dim, key_dim, 1 / std::sqrt(static_cast<float>(key_dim)));
+      kernels_.unit_norm(k + r * key_dim, key_dim, 1);
+    }
+    const int group = shape_.value_heads / shape_.key_heads;
+    for (int i = 0; i < group; ++i) run_value_head(key_head * group + i, q, k, v);
+  }
+
+ private:
+  // Convolves `width` channels, and moves their part of the window on.
+  void convolve(int channel, int width, float* out) const {
+    auto* window =
+        reinterpret_cast<uint16_t*>(args_.batch->slots.unit(args_.conv_window, slot_, 0));
+    const auto entry = [&](int position) {
+      return window + position % kConvTaps * shape_.channels() + channel;
+    };
+    std::array<const uint16_t*, kHistory + kBlockRows> inputs{};
+    for (int back = 1; back <= std::min(kHistory, start_); ++back) {
+      inputs[kHistory - back] = entry(start_ - back);
+    }
+    for (int r = 0; r < rows_; ++r) {
+      inputs[kHistory + r] = args_.qkv.row<uint16_t>(first_row_ + r) + channel;
+    }
+    kernels_.convolve(inputs.data(), rows_, args_.conv_weight + channel * kConvTaps, width, out);
+    for (int r = std::max(rows_ - kConvTaps, 0); r < rows_; ++r) {
+      std::copy_n(inputs[kHistory + r], width, entry(start_ + r));
+    }
+  }
+
+  void run_value_head(int head, const float* q, const float* k, float* v) const {
+    const int dim = shape_.value_dim;
+    convolve(2 * shape_.key_heads * shape_.key_dim + head * dim, dim, v);
+    std::array<float, kBlockRows> decay;
+    std::array<float, kBlockRows> beta;
+    const float rate = std::exp(args_.a_log[head]);
+    for (int r = 0; r < rows_; ++r) {
+      const float a = bf16_to_float(args_.a.row<uint16_t>(first_row_ + r)[head]);
+      const float b = bf16_to_float(args_.b.row<uint16_t>(first_row_ + r)[head]);
+      decay[r] = std::exp(-rate * softplus(a + args_.dt_bias[head]));
+      beta[r] = 1 / (1 + std::exp(-b));
+    }
+    auto* state = reinterpret_cast<float*>(args_.batch->slots.unit(args_.matrices, slot_, head));
+    if (start_ == 0) std::fill_n(state, shape_.key_dim * dim, 0.0F);
+    kernels_.delta_rule({rows_, shape_.key_dim, dim, q, k, decay.data(), beta.data(), v, state});
+    for (int r = 0; r < rows_; ++r) {
+      kernels_.gated_norm(v + r * dim, args_.z.row<uint16_t>(first_row_ + r) + head * dim, dim,
+                          args_.norm, args_.out.row<uint16_t>(first_row_ + r) + head * dim);
+    }
+  }
+
+  const Kernels& kernels_;
+  const GatedDeltaArgs& args_;
+  const GatedDeltaShape& shape_;
+  int slot_;
+  int start_;
+  int first_row_;
+  int rows_;
+};
+
+}  // namespace
+
+void gated_delta(const Context& context, const GatedDeltaArgs& args) {
+  const GatedDeltaShape& shape = args.shape;
+  if (shape.value_dim % 8 != 0) {
+    throw ConfigError(
+        "Gated DeltaNet on the CPU needs a value head size that is a multiple of 8, "
+        "and this model's is " +
+        std::to_string(shape.value_dim) + ". Use another model.");
+  }
+  auto scope = context.scratch.scope();
+  const PerThread<float> memory(context, scope, Block::floats(shape));
+  if (context.scratch.measuring()) return;
+  const int seqs = args.batch->shape.seqs;
+  context.pool.run(seqs * shape.key_heads, [&](int task, int thread) {
+    const SeqInfo& seq = args.batch->seqs[seqs - 1 - task / shape.key_heads];  // Prompts first.
+    const int key_head = task % shape.key_heads;
+    if (seq.slot == kPaddingSlot) {
+      if (key_head == 0) std::fill_n(args.out.row<uint16_t>(seq.first_row), args.out.cols, 0);
+      return;
+    }
+    for (int first = 0; first < seq.rows; first += kBlockRows) {
+      Block(context.kernels, args, seq, first).run(key_head, memory[thread]);
+    }
+  });
+}
+
+}  // namespace plait::cpu

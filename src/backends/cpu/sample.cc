@@ -1,0 +1,170 @@
+// A task is one row of logits. Nothing sorts the vocabulary: top-p draws a token, and draws again
+// from those before it if the mass before it proves too great.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <numbers>
+#include <span>
+
+#include "backends/cpu/ops.h"
+
+namespace plait::cpu {
+namespace {
+
+// Below this z a token has no mass, and no noise can lift it to the first token.
+constexpr float kNegligible = -28;
+
+struct Candidate {
+  float logit;
+  int32_t token;
+};
+
+constexpr auto kBefore = [](const Candidate& a, const Candidate& b) {
+  return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
+};
+
+Candidate candidate(const float* logits, int token) {
+  return {std::isnan(logits[token]) ? -INFINITY : logits[token], token};
+}
+
+// The first `count` tokens, as a heap in `memory`.
+std::span<Candidate> first_tokens(const float* logits, int vocabulary, int count,
+                                  Candidate* memory) {
+  const std::span heap(memory, count);
+  if (count == 0) return heap;
+  for (int token = 0; token < count; ++token) heap[token] = candidate(logits, token);
+  std::make_heap(heap.begin(), heap.end(), kBefore);
+  for (int token = count; token < vocabulary; ++token) {
+    if (logits[token] > heap.front().logit) {
+      std::pop_heap(heap.begin(), heap.end(), kBefore);
+      heap.back() = {logits[token], token};
+      std::push_heap(heap.begin(), heap.end(), kBefore);
+    }
+  }
+  return heap;
+}
+
+class Draw {
+ public:
+  Draw(const SamplerSettings& settings, int position, Candidate first)
+      : settings_(settings), position_(position), first_(first) {}
+
+  int from(const float* logits, int vocabulary, Candidate* memory) const {
+    std::span<Candidate> kept;
+    if (settings_.top_k > 0 && settings_.top_k < vocabulary) {
+      kept = first_tokens(logits, vocabulary, settings_.top_k, memory);
+    } else {
+      size_t count = 0;
+      for (int token = 0; token < vocabulary; ++token) {
+        memory[count] = candidate(logits, token);
+        count += z(memory[count]) > kNegligible ? 1 : 0;
+      }
+      kept = {memory, count};
+    }
+    Candidate winner = luckiest(kept);
+    if (settings_.top_p >= 1) return winner.token;
+
+    const double limit = static_cast<double>(settings_.top_p) * static_cast<double>(mass(kept));
+    while (winner.token != first_.token) {
+      const auto end = std::partition(kept.begin(), kept.end(),
+                                      [&](const Candidate& c) { return kBefore(c, winner); });
+      kept = {kept.begin(), end};
+      if (static_cast<double>(mass(kept)) < limit) break;
+      winner = luckiest(kept);
+    }
+    return winner.token;
+  }
+
+ private:
+  float z(const Candidate& c) const {
+    return c.logit == first_.logit ? 0 : (c.logit - first_.logit) / settings_.temperature;
+  }
+
+  uint64_t mass(std::span<const Candidate> candidates) const {
+    uint64_t total = 0;
+    for (const Candidate& c : candidates) total += static_cast<int64_t>(std::exp(z(c)) * kMassOne);
+    return total;
+  }
+
+  // The largest z + noise among those that min_p keeps.
+  Candidate luckiest(std::span<const Candidate> candidates) const {
+    const uint64_t stream = keyed_bits(settings_.key, position_);
+    Candidate winner = first_;
+    float best = gumbel_noise(settings_.key, position_, first_.token);
+    for (const Candidate& c : candidates) {
+      // The noise of a uniform u is under −log(1 − u), which u's leading ones bound. That spares
+      // nearly every token its two logarithms.
+      const auto ones = static_cast<float>(std::countl_one(keyed_bits(stream, c.token)));
+      if (z(c) + (ones + 2) * std::numbers::ln2_v<float> < best) continue;
+      const float value = z(c) + gumbel_noise(settings_.key, position_, c.token);
+      const bool better = value > best || (value == best && c.token < winner.token);
+      if (better && std::exp(z(c)) >= settings_.min_p) {
+        winner = c;
+        best = value;
+      }
+    }
+    return winner;
+  }
+
+  const SamplerSettings& settings_;
+  int position_;
+  Candidate first_;
+};
+
+void score_row(const Kernels& kernels, const float* logits, int vocabulary, int token,
+               int top_count, TokenScore& score) {
+  const float peak = candidate(logits, kernels.argmax(logits, vocabulary)).logit;
+  const double log_total = std::log(kernels.sum_exp(logits, vocabulary, peak));
+  const auto logprob = [&](const Candidate& c) {
+    return TokenLogprob{c.token, static_cast<float>(double{c.logit} - peak - log_total)};
+  };
+  const Candidate actual = candidate(logits, token);
+  score.actual = logprob(actual);
+  score.rank = 1 + static_cast<int32_t>(std::count_if(logits, logits + vocabulary,
+                                                      [&](float x) { return x > actual.logit; }));
+  score.top_count = std::min({top_count, vocabulary, kMaxTopLogprobs});
+  std::array<Candidate, kMaxTopLogprobs> memory;
+  const std::span top = first_tokens(logits, vocabulary, score.top_count, memory.data());
+  std::sort_heap(top.begin(), top.end(), kBefore);
+  std::transform(top.begin(), top.end(), score.top, logprob);
+}
+
+}  // namespace
+
+void sample(const Context& context, const SampleArgs& args) {
+  const int vocabulary = args.logits.cols;
+  auto scope = context.scratch.scope();
+  const PerThread<Candidate> memory(context, scope, vocabulary);
+  if (context.scratch.measuring()) return;
+  const Batch& batch = *args.batch;
+  context.pool.run(batch.shape.samples, [&](int i, int thread) {
+    const RowInfo& row = batch.rows[batch.sample_rows[i]];
+    if (row.slot == kPaddingSlot) return;
+    const SamplerSettings& settings = batch.slots.settings[row.slot];
+    const float* logits = args.logits.row<float>(i);
+    int token = context.kernels.argmax(logits, vocabulary);
+    if (settings.temperature > 0) {
+      token = Draw(settings, row.position + 1, candidate(logits, token))
+                  .from(logits, vocabulary, memory[thread]);
+    }
+    args.tokens[i] = batch.slots.token(row.slot, row.position + 1) = token;
+  });
+}
+
+void score(const Context& context, const ScoreArgs& args) {
+  if (context.scratch.measuring()) return;
+  const Batch& batch = *args.batch;
+  const bool prompt = args.first_prompt_row >= 0;
+  context.pool.run(args.logits.rows, [&](int i, int /*thread*/) {
+    const RowInfo& row = batch.rows[prompt ? args.first_prompt_row + i : batch.sample_rows[i]];
+    if (row.slot == kPaddingSlot) return;
+    const SamplerSettings& settings = batch.slots.settings[row.slot];
+    const int top_count = prompt ? settings.prompt_logprobs : settings.logprobs;
+    if (top_count == kNoLogprobs) return;
+    score_row(context.kernels, args.logits.row<float>(i), args.logits.cols,
+              batch.slots.token(row.slot, row.position + 1), top_count, args.scores[i]);
+  });
+}
+
+}  // namespace plait::cpu
