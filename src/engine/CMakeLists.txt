@@ -1,1 +1,1 @@
-plait_library(engine DEPS ops sampling)
+plait_library(engine DEPS runner sampling scheduler)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,13 +25,26 @@ struct EngineStats {
   uint64_t preemptions = 0;
 };
 
+// A step that has run, for benchmarks.
+struct StepRecord {
+  StepShape shape;  // Without padding.
+  // By the device's clock: the step's own work, and the time before it since the end of the step
+  // before, which holds any wait for the host and the descriptor's copy.
+  double seconds = 0;
+  double gap_seconds = 0;
+};
+
+// Runs like an OutputCallback, just before the step's outputs.
+using StepCallback = std::function<void(const StepRecord&)>;
+
 // Every method may be called from any thread, and none waits for a step.
 class Engine {
  public:
   // Sizes and allocates all memory, captures graphs and starts the thread. Throws ConfigError if
   // the options are wrong or do not fit. The back end and the model must outlive the engine, and
   // nothing else may use the back end meanwhile.
-  Engine(Backend& backend, const Model& model, const EngineOptions& options = {});
+  Engine(Backend& backend, const Model& model, const EngineOptions& options = {},
+         StepCallback on_step = {});
   // Ends unfinished requests with kCancelled.
   ~Engine();
   Engine(const Engine&) = delete;

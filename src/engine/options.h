@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "models/model.h"
+
 namespace plait {
 
 // Each field is the flag of the same name. An absent one is fitted to the model and the machine.
@@ -20,6 +22,10 @@ struct EngineOptions {
   // Keys the seeds of requests that bring none. Absent: they differ from run to run.
   std::optional<uint64_t> seed;
 };
+
+// Throws ConfigError for options that are wrong on any device. An engine checks them too; this lets
+// them be refused before the weights are loaded.
+void check(const EngineOptions& options, const ModelInfo& model);
 
 struct EngineLimits {
   int max_model_len = 0;  // A prompt and its answer together.
@@ -37,7 +43,7 @@ struct MemoryReport {
   int graphs = 0;
 };
 
-// One line without a full stop: "weights 34.9 GiB, cache 35.1 GiB (1,839,104 tokens), …".
+// One line without a full stop: "weights 34.9 GiB, working memory 1.2 GiB, cache …".
 std::string describe(const MemoryReport& report);
 
 }  // namespace plait

@@ -1,0 +1,1 @@
+plait_library(cache DEPS base)

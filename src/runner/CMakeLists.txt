@@ -1,0 +1,1 @@
+plait_library(runner DEPS ops scheduler)

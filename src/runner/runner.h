@@ -1,0 +1,100 @@
+// Queues planned steps on a device, and collects their results, without ever making it wait.
+//
+// Between two steady decode steps the queue holds one event and nothing else. Their descriptors are
+// equal, since the device keeps the lengths, so the copy is left out; and the sampler writes its
+// draws straight into a pinned ring. That is why there is a graph for each size and ring place.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runner/step_pass.h"
+
+namespace plait {
+
+inline constexpr int kMaxStepsInFlight = 2;
+
+// 1, 2, 3, 4, 6, 8, 12, 16, … and `max_seqs`: under a third of a padded step is padding.
+std::vector<int> graph_sizes(int max_seqs);
+
+struct RunnerOptions {
+  StepLimits limits;
+  size_t scratch_bytes = 0;  // From StepPass::measure.
+  int blocks = 0;
+  bool graphs = true;  // Where the device has them.
+  bool timed = false;  // Costs one more event in each step.
+};
+
+// The spans last until the next launch.
+struct StepResults {
+  std::span<const int32_t> tokens;            // By sample.
+  std::span<const TokenScore> sample_scores;  // By sample, for those who asked.
+  std::span<const TokenScore> prompt_scores;  // By batch row, for scored rows.
+  // When timed, by the device's clock: the step's own work, and the time before it since the end of
+  // the step before, which holds any wait for the host and the descriptor's copy.
+  double seconds = 0;
+  double gap_seconds = 0;
+};
+
+class Runner {
+ public:
+  Runner(Backend& backend, const Model& model, const RunnerOptions& options);
+  ~Runner();
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+
+  // How many sizes of decode step are captured.
+  int graphs() const { return static_cast<int>(graphs_.size()); }
+  int steps_in_flight() const { return static_cast<int>(launched_ - retired_); }
+  // A host device has run a step by the time it is launched, so it gains nothing from a second.
+  bool can_launch() const {
+    return steps_in_flight() < (device_.is_host() ? 1 : kMaxStepsInFlight);
+  }
+
+  void launch(const StepPlan& plan);
+  // Waits for the oldest step in flight.
+  StepResults retire();
+
+ private:
+  // A step's pinned memory.
+  struct RingPlace {
+    Buffer descriptor;
+    size_t descriptor_bytes = 0;
+    Buffer tokens;
+    Buffer sample_scores;
+    Buffer prompt_scores;
+    StepShape shape;
+  };
+
+  struct DecodeGraphs {
+    int seqs = 0;
+    std::array<std::unique_ptr<Graph>, kMaxStepsInFlight> by_place;
+  };
+
+  struct StepEvents {
+    std::unique_ptr<Event> start;
+    std::unique_ptr<Event> end;
+  };
+
+  void capture_graphs();
+  const DecodeGraphs* graphs_for(const StepShape& shape) const;
+  void send_descriptor(const StepWriter& descriptor);
+  void fetch_scores(const StepPlan& plan, const StepShape& shape, RingPlace& place);
+  StepEvents& events_of(uint64_t step) { return events_[step % events_.size()]; }
+
+  Device& device_;
+  RunnerOptions options_;
+  Buffer arena_;
+  std::unique_ptr<StepPass> pass_;
+  std::array<RingPlace, kMaxStepsInFlight> ring_;
+  // One more than are in flight, because a step is timed from the end of the one before.
+  std::array<StepEvents, kMaxStepsInFlight + 1> events_;
+  std::vector<DecodeGraphs> graphs_;  // Ascending.
+  uint64_t launched_ = 0;
+  uint64_t retired_ = 0;
+};
+
+}  // namespace plait

@@ -1,0 +1,1 @@
+plait_library(scheduler DEPS cache ops)
