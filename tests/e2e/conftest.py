@@ -1,0 +1,32 @@
+"""Options and fixtures of the end-to-end tests. A bare GPU host has only pytest to import."""
+
+from pathlib import Path
+
+import pytest
+from launcher import Launcher
+
+ROOT = Path(__file__).resolve().parents[2]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plait", default=str(ROOT / "build/plait"), help="the binary under test")
+    parser.addoption("--device", default="cpu", help="its --device: cpu, cuda or reference")
+
+
+@pytest.fixture(scope="session")
+def plait(request):
+    """The Launcher: `with plait.serve(folder, *flags) as server`."""
+    binary = Path(request.config.getoption("--plait"))
+    assert binary.is_file(), f"{binary} does not exist: build it, or name another with --plait"
+    return Launcher(binary, request.config.getoption("--device"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """A trained model's folder. Hugging Face's client fetches it, so no fault of ours can skip."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    except Exception as error:  # Its errors have no common base.
+        pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
