@@ -1,0 +1,255 @@
+// The one file that includes CLI11. Each value reaches it as text, with our own conversion, which
+// gives plainer errors and spares compiling its templates for every type.
+#include "cli/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <functional>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+#include "base/format.h"
+#include "base/log.h"
+#include "cli/vllm_flags.h"
+
+namespace plait {
+namespace {
+
+constexpr int kMaxInt = std::numeric_limits<int>::max();
+
+// Takes a flag's value. Throws Error with what the flag expects.
+using Setter = std::function<void(const std::string&)>;
+
+Setter text(std::string& target) {
+  return [&target](const std::string& value) { target = value; };
+}
+
+template <typename Target, typename Number>
+Setter number(Target& target, Number min, Number max) {
+  return [&target, min, max](const std::string& value) {
+    Number parsed{};
+    const char* end = value.data() + value.size();
+    const auto [stop, error] = std::from_chars(value.data(), end, parsed);
+    if (error != std::errc() || stop != end || !(parsed >= min && parsed <= max)) {
+      throw Error(str("{} from {} to {}", std::is_integral_v<Number> ? "an integer" : "a number",
+                      min, max));
+    }
+    target = parsed;
+  };
+}
+
+Setter size(std::optional<int>& target, bool may_be_auto = false) {
+  return [&target, may_be_auto](const std::string& value) {
+    target = parse_size(value);
+    if (target || (may_be_auto && (value == "auto" || value == "-1"))) return;
+    throw Error(str("a positive size such as 4096, 32k or 32K{}", may_be_auto ? ", or auto" : ""));
+  };
+}
+
+template <typename Enum>
+Setter choice(Enum& target, std::vector<std::pair<std::string, Enum>> choices) {
+  return [&target, choices = std::move(choices)](const std::string& value) {
+    std::string names;
+    for (const auto& [name, meaning] : choices) {
+      if (name == value) return void(target = meaning);
+      names.append(names.empty() ? "one of " : ", ").append(name);
+    }
+    throw Error(names);
+  };
+}
+
+// Flags under one heading of a subcommand's help.
+class Group {
+ public:
+  Group(CLI::App& app, std::string title) : app_(app), title_(std::move(title)) {}
+
+  void value(const std::string& flag, const char* placeholder, const char* help, Setter set) {
+    const auto take = [flag, set = std::move(set)](const CLI::results_t& values) {
+      try {
+        set(values.back());
+      } catch (const Error& expected) {
+        throw ConfigError(str("{} takes {}, not \"{}\".", flag, expected.what(), values.back()));
+      }
+      return true;
+    };
+    app_.add_option(flag, CLI::callback_t(take), help)
+        ->type_name(placeholder)
+        ->take_last()
+        ->group(title_);
+  }
+
+  CLI::Option* list(const char* flag, const char* placeholder, const char* help,
+                    std::vector<std::string>& target) {
+    const auto take = [&target](const CLI::results_t& values) {
+      target = values;
+      return true;
+    };
+    return app_.add_option(flag, CLI::callback_t(take), help)
+        ->type_name(placeholder)
+        ->take_all()
+        ->group(title_);
+  }
+
+  // As in vLLM, each has a --no- form.
+  void toggle(const std::string& flag, const char* help, bool& target, bool when_given = true) {
+    const auto set = [&target](bool value) { return [&target, value] { target = value; }; };
+    app_.add_flag_callback(flag, set(when_given), help)->trigger_on_parse()->group(title_);
+    app_.add_flag_callback("--no-" + flag.substr(2), set(!when_given))
+        ->trigger_on_parse()
+        ->group("");
+  }
+
+ private:
+  CLI::App& app_;
+  std::string title_;
+};
+
+void add_model_flags(CLI::App& app, ModelFlags& flags) {
+  Group model(app, "Model");
+  model.value("MODEL", "", "A Hugging Face name, or a folder. Default: Qwen/Qwen3.5-0.8B",
+              text(flags.model));
+  model.value("--model", "MODEL", "The same, as a flag", text(flags.model));
+  app.get_option("--model")->excludes(app.get_option("MODEL"));
+  model.value("--revision", "NAME", "A branch, tag or commit on the hub", text(flags.revision));
+  model.value("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights",
+              choice(flags.load_format, {{"auto", LoadFormat::kAuto},
+                                         {"safetensors", LoadFormat::kAuto},
+                                         {"dummy", LoadFormat::kDummy}}));
+  model.value("--hf-overrides", "JSON", "Merged into config.json", text(flags.hf_overrides));
+
+  Group device(app, "Device");
+  device.value("--device", "NAME", "auto, cpu, cuda, or reference (slow, in FP64)",
+               choice(flags.device, {{"auto", DeviceChoice::kAuto},
+                                     {"cpu", DeviceChoice::kCpu},
+                                     {"cuda", DeviceChoice::kCuda},
+                                     {"reference", DeviceChoice::kReference}}));
+  device.value("--threads", "N", "For the CPU. Default: every core",
+               number(flags.threads, 1, 1024));
+  device.toggle("--portable-kernels", "Use the kernels for older GPUs on Hopper too",
+                flags.portable_kernels);
+
+  EngineOptions& options = flags.engine;
+  Group engine(app, "Engine (the defaults fit the machine)");
+  engine.value("--max-model-len", "SIZE", "Tokens of a prompt and its answer together",
+               size(options.max_model_len, true));
+  engine.value("--max-num-seqs", "SIZE", "Sequences that run at once", size(options.max_num_seqs));
+  engine.value("--max-num-batched-tokens", "SIZE", "Tokens in a step",
+               size(options.max_num_batched_tokens));
+  engine.value("--gpu-memory-utilization", "SHARE", "Of the device's memory. Default: 0.92",
+               number(options.gpu_memory_utilization, 0.0, 1.0));
+  engine.value("--num-gpu-blocks-override", "SIZE", "The cache's size in blocks",
+               size(options.num_gpu_blocks_override));
+  engine.toggle("--enforce-eager", "Do not replay decode steps from graphs", options.enforce_eager);
+  engine.value("--seed", "N", "For requests that bring none",
+               number(options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max()));
+}
+
+Group add_request_flags(CLI::App& app, RequestFlags& flags) {
+  Group group(app, "Requests");
+  group.value("--tokenizer", "MODEL", "Take the tokenizer and template from here",
+              text(flags.tokenizer));
+  group.value("--chat-template", "TEMPLATE", "A Jinja file, or the text itself",
+              text(flags.chat_template));
+  group.value("--default-chat-template-kwargs", "JSON", "Variables for the template",
+              text(flags.default_chat_template_kwargs));
+  group.value("--generation-config", "SOURCE",
+              "Sampling defaults: auto, vllm (neutral) or a folder", text(flags.generation_config));
+  group.value("--override-generation-config", "JSON", "Sampling defaults that beat those",
+              text(flags.override_generation_config));
+  return group;
+}
+
+void add_serve_flags(CLI::App& app, ServeFlags& flags) {
+  Group requests = add_request_flags(app, flags.requests);
+  requests.toggle("--skip-tokenizer-init", "Take and give only token ids",
+                  flags.requests.skip_tokenizer_init);
+  requests.value("--max-logprobs", "N", "Most logprobs for each token. Default: 20",
+                 number(flags.requests.max_logprobs, 0, kMaxTopLogprobs));
+
+  Group server(app, "Server");
+  server.value("--host", "ADDRESS", "Default: 127.0.0.1. 0.0.0.0 is open to the network",
+               text(flags.http.host));
+  server.value("--port", "PORT", "Default: 8000. 0 takes a free one",
+               number(flags.http.port, 0, 65535));
+  server
+      .list("--served-model-name", "NAME", "Names that requests may use. Default: MODEL",
+            flags.requests.served_model_names)
+      ->expected(1, -1)
+      ->allow_extra_args();
+  server.value("--shutdown-timeout", "SECONDS", "For requests to finish after SIGTERM. Default: 25",
+               number(flags.shutdown_timeout_s, 0, kMaxInt));
+  server.toggle("--disable-log-stats", "Do not log rates every 10 s", flags.log_stats, false);
+  app.footer("Other flags of vLLM's are accepted where they change no answer: see docs/flags.md.");
+}
+
+void add_chat_flags(CLI::App& app, ChatFlags& flags) {
+  add_request_flags(app, flags.requests);
+  Group chat(app, "Chat");
+  chat.value("--system-prompt", "TEXT", "Opens the conversation", text(flags.system_prompt));
+  chat.value("--temperature", "T", "0 is greedy. Default: the model's",
+             number(flags.temperature, 0.0F, 2.0F));
+  chat.value("--max-tokens", "SIZE", "Of each answer", size(flags.max_tokens));
+}
+
+void add_bench_flags(CLI::App& app, BenchOptions& options) {
+  Group bench(app, "Bench");
+  bench.list("--workload", "STREAMS:IN:OUT", "What to measure. May be repeated", options.workloads);
+  bench.toggle("--profile", "Also time each op", options.profile);
+}
+
+void check_tokenizer_flags(const RequestFlags& flags) {
+  if (!flags.skip_tokenizer_init) return;
+  if (!flags.tokenizer.empty() || !flags.chat_template.empty() ||
+      !flags.default_chat_template_kwargs.empty()) {
+    throw ConfigError(
+        "--skip-tokenizer-init leaves no use for --tokenizer, --chat-template or "
+        "--default-chat-template-kwargs. Drop one or the other.");
+  }
+}
+
+}  // namespace
+
+std::optional<Command> parse_command_line(const std::vector<std::string>& arguments) {
+  ModelFlags model;
+  ServeFlags serve;
+  ChatFlags chat;
+  BenchOptions bench;
+
+  CLI::App app("An inference server for hybrid language models.", "plait");
+  app.set_version_flag("--version", "plait " PLAIT_VERSION);
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(44);
+  const auto subcommand = [&](const char* name, const char* help) -> CLI::App& {
+    CLI::App& added = *app.add_subcommand(name, help);
+    add_model_flags(added, model);
+    return added;
+  };
+  add_serve_flags(subcommand("serve", "Serve a model over OpenAI's API"), serve);
+  add_chat_flags(subcommand("chat", "Talk to a model in the terminal"), chat);
+  add_bench_flags(subcommand("bench", "Measure prefill and decode rates"), bench);
+
+  ScreenedArguments screened = screen_vllm_flags(arguments);
+  if (arguments.empty()) screened.arguments = {"--help"};
+  std::ranges::reverse(screened.arguments);  // CLI11 takes them from the back.
+  try {
+    app.parse(screened.arguments);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("A subcommand");
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = app.get_subcommands();
+    throw ConfigError(str("{}. See `plait {}--help`.", error.what(),
+                          chosen.empty() ? "" : chosen.front()->get_name() + " "));
+  }
+  check_tokenizer_flags(serve.requests);
+  for (const std::string& notice : screened.notices) log_warning("{}", notice);
+
+  if (app.got_subcommand("serve")) return Command{model, serve};
+  if (app.got_subcommand("chat")) return Command{model, chat};
+  return Command{model, bench};
+}
+
+}  // namespace plait

@@ -1,0 +1,19 @@
+// `plait serve`: the HTTP server.
+#pragma once
+
+#include "cli/running_model.h"
+#include "server/http/server.h"
+
+namespace plait {
+
+struct ServeFlags {
+  RequestFlags requests;
+  http::ServerOptions http;
+  int shutdown_timeout_s = 25;  // Inside the 30 s that Kubernetes allows.
+  bool log_stats = true;
+};
+
+// Serves until a signal comes, and returns the exit status.
+int run_serve(const ModelFlags& model_flags, const ServeFlags& flags);
+
+}  // namespace plait

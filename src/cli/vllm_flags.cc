@@ -1,0 +1,205 @@
+#include "cli/vllm_flags.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <set>
+
+#include "base/error.h"
+#include "base/format.h"
+
+namespace plait {
+namespace {
+
+enum class Treatment : uint8_t {
+  kTuning,  // Changes how vLLM works inside, and no answer.
+  kAlways,  // Asks for what Plait always does, unless its value is not among `values`.
+  kRefused,
+};
+
+struct Rule {
+  Treatment treatment;
+  bool takes_value;
+  std::string_view names;  // Without dashes, and apart by spaces. A last * matches any ending.
+  std::string_view values = {};  // With kAlways, apart by spaces.
+  std::string_view reason = {};  // Why it, or another value, is refused.
+};
+
+constexpr bool kSwitch = false;
+constexpr bool kValue = true;
+constexpr std::string_view kOneDevice = "Plait runs on one device";
+
+// The first rule that names a flag applies.
+constexpr auto kRules = std::to_array<Rule>({
+    {Treatment::kTuning, kSwitch,
+     "trust-remote-code async-scheduling enable-chunked-prefill enable-flashinfer-autotune "
+     "disable-hybrid-kv-cache-manager disable-custom-all-reduce disable-cascade-attn "
+     "enable-expert-parallel skip-mm-profiling disable-log-requests enable-log-requests "
+     "enable-log-outputs disable-uvicorn-access-log"},
+    {Treatment::kTuning, kValue,
+     "mm-encoder-tp-mode mm-processor-* limit-mm-per-prompt moe-backend attention-backend "
+     "linear-backend all2all-backend distributed-executor-backend attention-config kernel-config "
+     "compilation-config optimization-level max-cudagraph-capture-size block-size mamba-cache-mode "
+     "swap-space api-server-count uvicorn-log-level max-log-len"},
+
+    {Treatment::kAlways, kSwitch, "no-enable-prefix-caching no-speculation language-model-only"},
+    {Treatment::kAlways, kValue,
+     "tensor-parallel-size data-parallel-size pipeline-parallel-size nnodes", "1", kOneDevice},
+    {Treatment::kAlways, kValue, "dtype", "auto bfloat16",
+     "weights keep their stored precision, and activations are BF16"},
+    {Treatment::kAlways, kValue, "kv-cache-dtype", "auto bfloat16", "the KV cache is BF16"},
+    {Treatment::kAlways, kValue, "mamba-ssm-cache-dtype", "auto float32",
+     "recurrent state is FP32"},
+    {Treatment::kAlways, kValue, "tokenizer-mode", "auto hf", "Plait reads tokenizer.json"},
+    {Treatment::kAlways, kValue, "scheduling-policy", "fcfs", "requests run in order of arrival"},
+    {Treatment::kAlways, kValue, "logprobs-mode", "raw_logprobs",
+     "logprobs are those of the raw logits"},
+    {Treatment::kAlways, kValue, "runner", "auto generate", "Plait only generates"},
+
+    {Treatment::kRefused, kValue, "quantization", {}, "the checkpoint's own format is used"},
+    {Treatment::kRefused,
+     kSwitch,
+     "enable-prefix-caching enable-prompt-tokens-details",
+     {},
+     "there is no prefix cache"},
+    {Treatment::kRefused, kValue, "speculative-config", {}, "there is no speculative decoding"},
+    {Treatment::kRefused,
+     kValue,
+     "tool-call-parser enable-auto-tool-choice tool-parser-plugin "
+     "exclude-tools-when-tool-choice-none",
+     {},
+     "tool calls are not parsed"},
+    {Treatment::kRefused,
+     kValue,
+     "reasoning-parser reasoning-config",
+     {},
+     "reasoning stays in the answer's text"},
+    {Treatment::kRefused,
+     kValue,
+     "api-key ssl-* middleware root-path allowed-origins allowed-methods allowed-headers "
+     "allow-credentials uds",
+     {},
+     "leave this to a proxy in front of Plait"},
+    {Treatment::kRefused, kValue,
+     "config enable-lora lora-modules kv-transfer-config logits-processors "
+     "structured-outputs-config enable-force-include-usage sse-keep-alive-interval "
+     "trust-request-chat-template cpu-offload-gb download-dir"},
+});
+
+// Whether `word` is in the space-separated list.
+bool listed(std::string_view list, std::string_view word) {
+  while (!list.empty()) {
+    const std::string_view entry = list.substr(0, list.find(' '));
+    const std::string_view stem = entry.substr(0, entry.find('*'));
+    if (stem.size() < entry.size() ? word.starts_with(stem) : word == entry) return true;
+    list.remove_prefix(std::min(entry.size() + 1, list.size()));
+  }
+  return false;
+}
+
+const Rule* find_rule(std::string_view name) {
+  const auto found =
+      std::ranges::find_if(kRules, [&](const Rule& rule) { return listed(rule.names, name); });
+  return found == kRules.end() ? nullptr : &*found;
+}
+
+std::string expand_short_form(const std::string& argument) {
+  static constexpr std::array<std::array<std::string_view, 2>, 5> kShortForms{{
+      {"-tp", "--tensor-parallel-size"},
+      {"-dp", "--data-parallel-size"},
+      {"-pp", "--pipeline-parallel-size"},
+      {"-cc", "--compilation-config"},
+      {"-q", "--quantization"},
+  }};
+  const std::string head = argument.substr(0, argument.find_first_of("=."));
+  for (const auto& [short_form, long_form] : kShortForms) {
+    if (head == short_form) return std::string(long_form) + argument.substr(head.size());
+  }
+  if (!argument.starts_with("-O")) return argument;
+  return "--optimization-level" + (argument == "-O" ? "" : "=" + argument.substr(2));
+}
+
+[[noreturn]] void refuse(std::string_view flag, const Rule& rule) {
+  throw ConfigError(str("{} is not implemented{}{}. Drop the flag.", flag,
+                        rule.reason.empty() ? "" : ": ", rule.reason));
+}
+
+}  // namespace
+
+ScreenedArguments screen_vllm_flags(const std::vector<std::string>& arguments) {
+  ScreenedArguments screened;
+  std::set<std::string> seen;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    std::string argument = expand_short_form(arguments[i]);
+    if (!argument.starts_with("--")) {
+      screened.arguments.push_back(argument);
+      continue;
+    }
+    // --name.key=value, where the last two parts are optional.
+    const size_t name_end = std::min(argument.find_first_of("=."), argument.size());
+    std::replace(argument.data(), argument.data() + name_end, '_', '-');
+    const std::string flag = argument.substr(0, name_end);
+    const std::string name = flag.substr(2);
+
+    const Rule* rule = find_rule(name);
+    if (!rule && name.starts_with("no-")) {
+      // Turning off a tuning changes nothing, and what is refused is off already.
+      const Rule* positive = find_rule(name.substr(3));
+      if (positive && positive->treatment != Treatment::kAlways) {
+        screened.notices.push_back(str("{} has no effect in Plait.", flag));
+        continue;
+      }
+    }
+    if (!rule) {
+      if (argument[name_end] == '.') {
+        throw ConfigError(str("Dotted keys are not implemented. Give {} a JSON object.", flag));
+      }
+      if (!seen.insert(name).second && name != "workload") {
+        screened.notices.push_back(str("{} is given more than once. The last one counts.", flag));
+      }
+      screened.arguments.push_back(argument);
+      continue;
+    }
+
+    if (rule->treatment == Treatment::kRefused) refuse(flag, *rule);
+    std::string value;
+    if (const size_t equals = argument.find('='); equals != std::string::npos) {
+      if (!rule->takes_value) throw ConfigError(str("{} takes no value.", flag));
+      value = argument.substr(equals + 1);
+    } else if (rule->takes_value) {
+      if (++i == arguments.size() || arguments[i].starts_with("--")) {
+        throw ConfigError(str("{} needs a value.", flag));
+      }
+      value = arguments[i];
+    }
+    if (rule->treatment == Treatment::kTuning) {
+      screened.notices.push_back(str("{} tunes vLLM, and has no effect in Plait.", flag));
+    } else if (rule->takes_value && !listed(rule->values, value)) {
+      refuse(str("{} {}", flag, value), *rule);
+    }
+  }
+  return screened;
+}
+
+std::optional<int> parse_size(std::string_view text) {
+  constexpr std::string_view kSuffixes = "kmgKMG";
+  const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());
+  double unit = 1;
+  if (suffix != std::string_view::npos) {
+    unit = std::pow(suffix < 3 ? 1000 : 1024, suffix % 3 + 1);
+    text.remove_suffix(1);
+  }
+  if (suffix >= 3 && text.find('.') != std::string_view::npos) return std::nullopt;
+
+  double count = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, count, std::chars_format::fixed).ptr != end) return {};
+  const double size = std::round(count * unit);
+  if (!(size >= 1 && size <= std::numeric_limits<int>::max())) return std::nullopt;
+  return static_cast<int>(size);
+}
+
+}  // namespace plait

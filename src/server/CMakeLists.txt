@@ -1,0 +1,1 @@
+plait_library(server DEPS engine models text Boost::headers)

@@ -1,0 +1,47 @@
+// An HTTP/1.1 server that holds thousands of streams on a few threads.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "server/http/message.h"
+
+namespace plait::http {
+
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;  // 0 takes a free one.
+  size_t max_body_bytes = size_t{64} << 20;
+  // For a client that sends nothing, or reads nothing. Waiting for a producer does not count.
+  std::chrono::milliseconds idle_timeout = std::chrono::minutes(5);
+};
+
+class Server {
+ public:
+  // Takes the address, so that a clash shows before a model has loaded, but refuses connections
+  // until `start`. Throws ConfigError.
+  explicit Server(const ServerOptions& options);
+  ~Server();
+
+  // "http://127.0.0.1:8000", with the port that was really taken.
+  std::string url() const;
+  int port() const;
+
+  // Serves on threads of its own. `service` must live until `stop`.
+  void start(Service& service);
+
+  // Requests that have been read, and whose responses are not yet written in full.
+  int requests_in_flight() const;
+
+  // Drops every connection, with its producer.
+  void stop();
+
+ private:
+  class Listener;
+
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace plait::http
