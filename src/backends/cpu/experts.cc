@@ -21,7 +21,8 @@ void route_row(const RouteArgs& args, int row, int32_t* order) {
   });
   std::copy_n(order, routing.top_k, args.ids.row<int32_t>(row));
 
-  const auto mass = [&](int id) { return std::exp(logit(id) - logit(order[0])); };
+  const float peak = logit(order[0]);  // May be infinite.
+  const auto mass = [&](int id) { return logit(id) == peak ? 1 : std::exp(logit(id) - peak); };
   float total = 0;
   for (int i = 0; i < (routing.renormalize ? routing.top_k : routing.experts); ++i) {
     total += mass(routing.renormalize ? order[i] : i);

@@ -45,6 +45,11 @@ std::span<Candidate> first_tokens(const float* logits, int vocabulary, int count
   return heap;
 }
 
+template <typename Keep>
+std::span<Candidate> keep_if(std::span<Candidate> candidates, const Keep& keep) {
+  return {candidates.begin(), std::partition(candidates.begin(), candidates.end(), keep)};
+}
+
 class Draw {
  public:
   Draw(const SamplerSettings& settings, int position, Candidate first)
@@ -62,14 +67,15 @@ class Draw {
       }
       kept = {memory, count};
     }
+    if (settings_.min_p > 0) {
+      kept = keep_if(kept, [&](const Candidate& c) { return std::exp(z(c)) >= settings_.min_p; });
+    }
     Candidate winner = luckiest(kept);
     if (settings_.top_p >= 1) return winner.token;
 
     const double limit = static_cast<double>(settings_.top_p) * static_cast<double>(mass(kept));
     while (winner.token != first_.token) {
-      const auto end = std::partition(kept.begin(), kept.end(),
-                                      [&](const Candidate& c) { return kBefore(c, winner); });
-      kept = {kept.begin(), end};
+      kept = keep_if(kept, [&](const Candidate& c) { return kBefore(c, winner); });
       if (static_cast<double>(mass(kept)) < limit) break;
       winner = luckiest(kept);
     }
@@ -87,7 +93,7 @@ class Draw {
     return total;
   }
 
-  // The largest z + noise among those that min_p keeps.
+  // The largest z + noise.
   Candidate luckiest(std::span<const Candidate> candidates) const {
     const uint64_t stream = keyed_bits(settings_.key, position_);
     Candidate winner = first_;
@@ -98,8 +104,7 @@ class Draw {
       const auto ones = static_cast<float>(std::countl_one(keyed_bits(stream, c.token)));
       if (z(c) + (ones + 2) * std::numbers::ln2_v<float> < best) continue;
       const float value = z(c) + gumbel_noise(settings_.key, position_, c.token);
-      const bool better = value > best || (value == best && c.token < winner.token);
-      if (better && std::exp(z(c)) >= settings_.min_p) {
+      if (value > best || (value == best && c.token < winner.token)) {
         winner = c;
         best = value;
       }
@@ -117,7 +122,8 @@ void score_row(const Kernels& kernels, const float* logits, int vocabulary, int 
   const float peak = candidate(logits, kernels.argmax(logits, vocabulary)).logit;
   const double log_total = std::log(kernels.sum_exp(logits, vocabulary, peak));
   const auto logprob = [&](const Candidate& c) {
-    return TokenLogprob{c.token, static_cast<float>(double{c.logit} - peak - log_total)};
+    const double gap = c.logit == peak ? 0 : double{c.logit} - peak;  // The peak may be infinite.
+    return TokenLogprob{c.token, static_cast<float>(gap - log_total)};
   };
   const Candidate actual = candidate(logits, token);
   score.actual = logprob(actual);

@@ -87,6 +87,11 @@ void product_of(const TileElement* tile, const uint16_t* panel, int width, int d
       for (int k = 0; k < kTileStep; k += 2, pairs += 2 * width) {
         prefetch_l2(pairs, kStreamAheadBytes);
         if constexpr (kVectors * kLanes > kHalfPanel) prefetch_l2(pairs, kStreamAheadBytes + 64);
+        if constexpr (kRows == kTileRows) {  // Only full tiles are many enough to outgrow L2.
+          constexpr int kPairBytes = 2 * kRows * sizeof(TileElement);
+          prefetch_l2(x + k * kRows, kStreamAheadBytes);
+          if constexpr (kPairBytes > 64) prefetch_l2(x + k * kRows, kStreamAheadBytes + 64);
+        }
         add_pair(x + k, pairs, sums);
       }
     }
