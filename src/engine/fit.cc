@@ -18,8 +18,9 @@ struct Defaults {
 };
 
 // A CPU is compute-bound at a few rows, so larger steps would only lengthen the pauses in streams.
-constexpr Defaults kHostDefaults{.seqs = 16, .rows = 512};
-constexpr Defaults kGpuDefaults{.seqs = 256, .rows = 8192};
+Defaults defaults_for(const Device& device) {
+  return device.is_host() ? Defaults{.seqs = 16, .rows = 512} : Defaults{.seqs = 256, .rows = 8192};
+}
 
 constexpr int kMaxSeqs = 4096;
 constexpr int kMaxRows = 1 << 20;
@@ -36,7 +37,7 @@ void require_range(std::string_view flag, std::optional<int> value, int least, i
 
 StepLimits wanted_limits(const Device& device, const Model& model, const EngineOptions& options) {
   check(options, model.info());
-  const Defaults defaults = device.is_host() ? kHostDefaults : kGpuDefaults;
+  const Defaults defaults = defaults_for(device);
   const int seqs = options.max_num_seqs.value_or(
       std::min(defaults.seqs, options.max_num_batched_tokens.value_or(defaults.seqs)));
   const int rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, seqs));
@@ -61,6 +62,8 @@ int64_t spare_bytes(const Device& device, const MemoryReport& report, double uti
 }
 
 }  // namespace
+
+int default_max_num_seqs(const Device& device) { return defaults_for(device).seqs; }
 
 void check(const EngineOptions& options, const ModelInfo& model) {
   require_range("--max-num-seqs", options.max_num_seqs, 1, kMaxSeqs);

@@ -27,6 +27,8 @@ struct EngineOptions {
 // them be refused before the weights are loaded.
 void check(const EngineOptions& options, const ModelInfo& model);
 
+int default_max_num_seqs(const Device& device);
+
 struct EngineLimits {
   int max_model_len = 0;  // A prompt and its answer together.
   int max_num_seqs = 0;

@@ -1,0 +1,62 @@
+// The measurements behind `plait bench`.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "engine/engine.h"
+#include "trace/activation_check.h"
+#include "trace/profiler.h"
+
+namespace plait::bench {
+
+// Requests that arrive together, with random prompts, and that stop only at their length.
+struct Workload {
+  int streams = 0;
+  int input_tokens = 0;
+  int output_tokens = 0;
+
+  // A step in which every stream decodes, and nothing else happens.
+  bool is_steady(const StepShape& shape) const {
+    return shape.generating_seqs == streams && shape.rows == streams && shape.samples == streams;
+  }
+};
+
+struct Subject {
+  Backend& backend;
+  const Model& model;
+  EngineOptions options;
+};
+
+// Sums over the runs.
+struct Timing {
+  int runs = 0;
+  double startup_seconds = 0;  // Of the engine, once: sizing, memory and graphs.
+  MemoryReport memory;
+  uint64_t preemptions = 0;
+  // By the host's clock.
+  double prefill_seconds = 0;  // From submission until the last prompt has given its first token.
+  int steady_steps = 0;
+  double steady_seconds = 0;
+  // By the device's clock, for the steady steps. See StepRecord.
+  double work_seconds = 0;
+  double gap_seconds = 0;
+};
+
+// Through an ordinary engine. A short workload is run several times.
+Timing time_workload(const Subject& subject, const Workload& workload);
+
+// These run the prompts and the first few steady steps, without graphs. The first waits for the
+// device after each op of two steps, so the times in its profile mean nothing.
+struct Inspection {
+  Profile profile;
+  ActivationReport activations;
+};
+Inspection inspect_workload(const Subject& subject, const Workload& workload);
+Profile profile_workload(const Subject& subject, const Workload& workload);
+
+// What a graph of one tiny kernel takes between two events: at least the time in which a step's
+// graph is being started and ended with no kernel running. Nothing on a device without graphs.
+std::optional<double> measure_graph_overhead_seconds(Backend& backend);
+
+}  // namespace plait::bench

@@ -1,0 +1,93 @@
+#include "trace/activation_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/format.h"
+
+namespace plait {
+
+ActivationCheck::ActivationCheck(Backend& inner, std::function<bool(const StepShape&)> wanted)
+    : ForwardingBackend(inner), wanted_(std::move(wanted)) {}
+
+void ActivationCheck::begin_step(const BeginStepArgs& args) {
+  looking_ = !scratch().measuring() && wanted_(args.batch->shape);
+  inner_.begin_step(args);
+}
+
+void ActivationCheck::linear(const LinearArgs& args) {
+  const auto before = args.accumulate ? read(args.projection.out) : std::vector<float>();
+  inner_.linear(args);
+  look("linear", args.projection.out, before);
+}
+
+void ActivationCheck::attention(const AttentionArgs& args) {
+  inner_.attention(args);
+  look("attention", args.out);
+}
+
+void ActivationCheck::gated_delta(const GatedDeltaArgs& args) {
+  inner_.gated_delta(args);
+  look("gated_delta", args.out);
+}
+
+void ActivationCheck::experts(const ExpertsArgs& args) {
+  const auto before = read(args.residual);
+  inner_.experts(args);
+  look("experts", args.residual, before);
+}
+
+void ActivationCheck::norm_linear(const NormLinearArgs& args) {
+  inner_.norm_linear(args);
+  for (const Projection& projection : args.projections) look("norm_linear", projection.out);
+}
+
+void ActivationCheck::mlp(const MlpArgs& args) {
+  const auto before = read(args.x);
+  inner_.mlp(args);
+  look("mlp", args.x, before);
+}
+
+void ActivationCheck::moe(const MoeArgs& args) {
+  const auto before = read(args.x);
+  inner_.moe(args);
+  look("moe", args.x, before);
+}
+
+// Evenly spaced rows, ending with the last.
+std::vector<float> ActivationCheck::read(const Tensor& tensor) {
+  constexpr int kRows = 4;
+  if (!looking_) return {};
+  const int rows = std::min(tensor.rows, kRows);
+  const size_t row_bytes = tensor.cols * size_of(tensor.dtype);
+  std::vector<std::byte> bytes(rows * row_bytes);
+  for (int i = 0; i < rows; ++i) {
+    device().copy(&bytes[i * row_bytes], tensor.row<void>((i + 1) * tensor.rows / rows - 1), row_bytes);
+  }
+  device().synchronize();
+  std::vector<float> values(static_cast<size_t>(rows) * tensor.cols);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = load_as_float(bytes.data(), tensor.dtype, i);
+  return values;
+}
+
+void ActivationCheck::look(std::string_view op, const Tensor& tensor,
+                           const std::vector<float>& before) {
+  if (!looking_) return;
+  const std::vector<float> values = read(tensor);
+  double squares = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double value = double{values[i]} - (before.empty() ? 0 : before[i]);
+    squares += value * value;
+  }
+  const double rms = std::sqrt(squares / static_cast<double>(values.size()));
+  report_.outputs += 1;
+  report_.least_rms = std::min(report_.least_rms, rms);
+  report_.greatest_rms = std::max(report_.greatest_rms, rms);
+  if (report_.fault.empty() && !(std::isfinite(rms) && rms > 0)) {
+    report_.fault = str("output {}, of {} on {} rows, is {}", report_.outputs, op, tensor.rows,
+                        rms == 0 ? "zero" : "not finite");
+  }
+}
+
+}  // namespace plait
