@@ -1,0 +1,1 @@
+plait_library(hub DEPS base CURL::headers OpenSSL::Crypto)

@@ -1,0 +1,51 @@
+// HTTP GET through libcurl, with the user's token, proxy and certificates.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "hub/hub.h"
+
+namespace plait::hub {
+
+// A failure that may pass: a broken connection, a time-out, an overloaded server.
+class TransientError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The server's final answer was a refusal.
+class StatusError : public Error {
+ public:
+  StatusError(const std::string& message, int status) : Error(message), status_(status) {}
+
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
+
+struct Get {
+  std::string url;
+  uint64_t first_byte = 0;  // Asks for the rest from here, which a server is free to ignore.
+  int timeout_s = 0;        // For connecting, and for any silence afterwards.
+  const std::atomic<bool>* stop = nullptr;
+  // Receives the body in order; `offset` is where the bytes lie in the whole. It may throw.
+  std::function<void(uint64_t offset, std::string_view bytes)> on_body;
+};
+
+// Returns the URL of the next page, if the answer names one. Follows redirects, and shows the token
+// to the endpoint alone. Throws TransientError, StatusError or Error.
+std::string get(const Get& request, const HubSettings& settings);
+
+// Percent-encodes all but unreserved characters and those in `keep`.
+std::string url_encode(std::string_view text, std::string_view keep = "");
+
+// Sleeps before the next try, longer for each failure in a row.
+void back_off(int failures, const HubSettings& settings);
+
+}  // namespace plait::hub

@@ -1,0 +1,25 @@
+// Which of a model's files serving needs.
+#pragma once
+
+#include <filesystem>
+#include <set>
+#include <string>
+#include <string_view>
+
+namespace plait::hub {
+
+using Paths = std::set<std::string>;
+
+inline constexpr const char* kWeightIndex = "model.safetensors.index.json";
+
+// Configuration, tokenizer and chat template: those that are among `available`.
+Paths description_files(const Paths& available);
+
+// What the index names, whether available or not; without an index, the safetensors files at the
+// top. The index must be in `snapshot` already. Throws Error if there are none.
+Paths weight_files(const Paths& available, const std::filesystem::path& snapshot);
+
+// Whether a name from outside stays below the folder that it is appended to.
+bool stays_inside(std::string_view path);
+
+}  // namespace plait::hub
