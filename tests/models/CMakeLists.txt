@@ -1,0 +1,1 @@
+plait_test(models DEPS models engine trace reference cpu)

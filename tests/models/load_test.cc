@@ -1,0 +1,169 @@
+#include "models/load.h"
+
+#include "backends/reference/backend.h"
+#include "base/file.h"
+#include "checkpoint/refusal.h"
+#include "checkpoint/tensor_file.h"
+#include "support/paths.h"
+
+namespace plait::test {
+namespace {
+
+constexpr std::string_view kConfig = R"({
+  "architectures": ["LlamaForCausalLM"], "hidden_size": 16, "intermediate_size": 24,
+  "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 10,
+  "max_position_embeddings": 64})";
+constexpr std::string_view kFp8 =
+    R"({"quantization_config":{"quant_method":"fp8","weight_block_size":[128,128]}})";
+
+class LoadTest : public ::testing::Test {
+ protected:
+  ModelLoader open(std::string_view overrides = {}) {
+    folder_.write("config.json", kConfig);
+    folder_.write("model.safetensors", tensor_file(tensors_));
+    return ModelLoader({.folder = folder_.path(), .config_overrides = std::string(overrides)});
+  }
+
+  auto refused(std::initializer_list<std::string_view> phrases, std::string_view overrides = {}) {
+    return refuses([&] { open(overrides); }, phrases);
+  }
+
+  TempDir folder_;
+  Tensors tensors_{{"model.embed_tokens.weight", {{10, 16}}},
+                   {"model.layers.0.input_layernorm.weight", {{16}}},
+                   {"model.layers.0.self_attn.q_proj.weight", {{16, 16}}},
+                   {"model.layers.0.self_attn.k_proj.weight", {{8, 16}}},
+                   {"model.layers.0.self_attn.v_proj.weight", {{8, 16}}},
+                   {"model.layers.0.self_attn.o_proj.weight", {{16, 16}}},
+                   {"model.layers.0.post_attention_layernorm.weight", {{16}}},
+                   {"model.layers.0.mlp.gate_proj.weight", {{24, 16}}},
+                   {"model.layers.0.mlp.up_proj.weight", {{24, 16}}},
+                   {"model.layers.0.mlp.down_proj.weight", {{16, 24}}},
+                   {"model.norm.weight", {{16}}},
+                   {"lm_head.weight", {{10, 16}}}};
+};
+
+TEST_F(LoadTest, KnowsTheSizeBeforeLoading) {
+  const ModelLoader loader = open();
+  // 2240 matrix elements, three norms and four frequencies. A token reads one row of the table.
+  EXPECT_EQ(loader.info().weight_bytes, 2240U * 2 + (3 * 16 + 4) * 4);
+  EXPECT_EQ(loader.info().weight_bytes_per_token, loader.info().weight_bytes - 9 * 16 * 2);
+
+  const auto backend = reference::make_backend();
+  std::vector<uint64_t> reports;
+  const auto model =
+      loader.load(*backend, [&](uint64_t done, uint64_t) { reports.push_back(done); });
+  EXPECT_EQ(model->info().weight_bytes, loader.info().weight_bytes);
+  EXPECT_EQ(model->state_layout().block_bytes(), loader.state_layout().block_bytes());
+  EXPECT_EQ(reports.back(), loader.info().weight_bytes);
+}
+
+TEST_F(LoadTest, RefusesAModelThatDoesNotFit) {
+  folder_.write("config.json", kConfig);
+  const ModelLoader loader({.folder = folder_.path(),
+                            .format = LoadFormat::kDummy,
+                            .config_overrides = R"({"intermediate_size":4194304,"head_dim":64,
+                                                    "hidden_size":4194304})"});
+  const auto backend = reference::make_backend();
+  EXPECT_TRUE(refuses([&] { loader.load(*backend); }, {"does not fit", "Choose a smaller"}));
+}
+
+TEST_F(LoadTest, RefusesAFolderWithoutAConfig) {
+  EXPECT_TRUE(refuses([&] { ModelLoader({.folder = folder_.path()}); }, {"no ", "config.json"}));
+}
+
+TEST_F(LoadTest, NamesAnyMissingOrMisshapenTensor) {
+  for (const auto& [name, tensor] : Tensors(tensors_)) {
+    tensors_.erase(name);
+    EXPECT_TRUE(refused({name, "is missing", "download"}));
+    tensors_[name] = {{3, 8}};
+    EXPECT_TRUE(refused({name, "model.safetensors", "[3, 8]", format_dims(tensor.dims)}));
+    tensors_[name] = {tensor.dims, DType::kI32};
+    EXPECT_TRUE(refused({name, "is I32"}));
+    tensors_[name] = tensor;
+  }
+}
+
+TEST_F(LoadTest, SkipsOnlyWhatItCanExplain) {
+  tensors_["mtp.fc.weight"] = {{4, 4}};
+  tensors_["model.visual.pos_embed.weight"] = {{4, 4}};
+  tensors_["model.layers.0.self_attn.rotary_emb.inv_freq"] = {{4}};
+  EXPECT_NO_THROW(open());
+  tensors_["model.layers.0.self_attn.q_proj.bias"] = {{16}};
+  tensors_["model.layers.1.input_layernorm.weight"] = {{16}};
+  EXPECT_TRUE(refused({"q_proj.bias", "has no place", "1 others"}));
+}
+
+TEST_F(LoadTest, RefusesANormThatIsNotFinite) {
+  tensors_["model.norm.weight"].fill = '\xff';
+  EXPECT_TRUE(refused({"model.norm.weight", "nan"}));
+}
+
+TEST_F(LoadTest, ATiedHeadMayBeStoredOnlyAsACopy) {
+  constexpr std::string_view kTied = R"({"tie_word_embeddings":true})";
+  const uint64_t untied_bytes = open().info().weight_bytes;
+  EXPECT_EQ(open(kTied).info().weight_bytes, untied_bytes - 10 * 16 * 2);
+  tensors_["lm_head.weight"].fill = 1;
+  EXPECT_TRUE(refused({"lm_head.weight", "differs", "tie_word_embeddings"}, kTied));
+  tensors_.erase("lm_head.weight");
+  EXPECT_NO_THROW(open(kTied));
+}
+
+TEST_F(LoadTest, Fp8NeedsItsDeclarationAndItsScales) {
+  const std::string weight = "model.layers.0.self_attn.k_proj.weight";
+  tensors_[weight].dtype = DType::kF8E4M3;
+  EXPECT_TRUE(refused({weight, "no quantization_config"}));
+  EXPECT_TRUE(refused({weight + "_scale_inv [1, 1] is missing"}, kFp8));
+  tensors_[weight + "_scale"] = {{8, 1}};
+  EXPECT_TRUE(refused({"[8, 1]", "128x128 block"}, kFp8));
+  tensors_[weight + "_scale"] = {{1, 1}};
+  EXPECT_TRUE(open(kFp8).info().summary.ends_with("132 B of FP8 128x128"));
+
+  tensors_["model.layers.0.mlp.up_proj.weight"].dtype = DType::kF8E4M3;
+  tensors_["model.layers.0.mlp.up_proj.weight_scale_inv"] = {{1, 1}};
+  EXPECT_TRUE(refused({"gate_proj.weight is BF16", "up_proj.weight is FP8"}, kFp8));
+}
+
+class PublishedConfigTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!std::filesystem::exists(configs_)) GTEST_SKIP() << configs_ << " is absent";
+  }
+
+  ModelLoader open(const std::string& name) {
+    folder_.write("config.json", read_file(configs_ / (name + ".json")));
+    return ModelLoader({.folder = folder_.path(), .format = LoadFormat::kDummy});
+  }
+
+  std::filesystem::path configs_ = shared_dir() / "models/configs";
+  TempDir folder_;
+};
+
+// The names count the vision tower and the draft head too.
+TEST_F(PublishedConfigTest, HaveTheSizesInTheirNames) {
+  const std::pair<const char*, const char*> sizes[] = {{"llama-3.2-1b-instruct", " 1.2B"},
+                                                       {"qwen3-0.6b", " 596.0M"},
+                                                       {"qwen3-8b", " 8.2B"},
+                                                       {"qwen3-30b-a3b-fp8", " 30.5B"},
+                                                       {"qwen3-next-80b-a3b", " 79.7B"},
+                                                       {"qwen3.5-0.8b", " 752.4M"},
+                                                       {"qwen3.5-4b", " 4.2B"},
+                                                       {"qwen3.5-9b", " 9.0B"},
+                                                       {"qwen3.5-122b-a10b-fp8", " 122.1B"},
+                                                       {"qwen3.6-27b-fp8", " 26.9B"},
+                                                       {"qwen3.6-35b-a3b", " 34.7B"},
+                                                       {"qwen3.8-27b", " 26.9B"}};
+  for (const auto& [name, size] : sizes) {
+    const std::string summary = open(name).info().summary;
+    EXPECT_NE(summary.find(size), std::string::npos) << name << ": " << summary;
+  }
+}
+
+TEST_F(PublishedConfigTest, OtherQuantisersAndArchitecturesAreRefused) {
+  EXPECT_TRUE(refuses([&] { open("qwen3.5-35b-a3b-gptq-int4"); }, {"gptq", "block FP8"}));
+  EXPECT_TRUE(refuses([&] { open("qwen3.6-27b-nvfp4"); }, {"modelopt", "block FP8"}));
+  EXPECT_TRUE(refuses([&] { open("deepseek-v4.1-flash"); }, {"architectures"}));
+}
+
+}  // namespace
+}  // namespace plait::test
