@@ -26,7 +26,7 @@ struct StepPatch {
   int32_t slot;
   int32_t first;
   int32_t count;
-  int32_t source;  // Index into the values.
+  int32_t source;  // Index into the values, which lie in the order of the patches.
 };
 
 struct StepHeader {

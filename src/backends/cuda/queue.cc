@@ -1,7 +1,7 @@
 #include "backends/cuda/queue.h"
 
 #include <array>
-#include <filesystem>
+#include <string_view>
 
 #include "base/error.h"
 #include "base/format.h"
@@ -19,9 +19,10 @@ int attribute(cudaDeviceAttr which) {
 
 void check(cudaError_t status, std::source_location where) {
   if (status == cudaSuccess) return;
+  const std::string_view path = where.file_name();
   throw DeviceError(str("The GPU failed: {} ({} at {}:{}).", cudaGetErrorString(status),
                         cudaGetErrorName(status),
-                        std::filesystem::path(where.file_name()).filename().string(), where.line()));
+                        path.substr(path.rfind('/') + 1), where.line()));
 }
 
 Queue::Queue(bool portable)
@@ -34,7 +35,7 @@ Queue::Queue(bool portable)
 Queue::~Queue() { cudaStreamDestroy(stream_); }
 
 void Queue::launch_erased(const void* kernel, const Launch& launch, const void* params) {
-  if (scratch_.measuring() || launch.grid.x == 0 || launch.grid.y == 0 || launch.grid.z == 0) return;
+  if (launch.grid.x == 0 || launch.grid.y == 0 || launch.grid.z == 0) return;
 
   const auto [limit, first_launch] = shared_limits_.try_emplace(kernel, 0);
   if (first_launch) {

@@ -46,6 +46,12 @@ class Queue {
   // Does nothing in a dry run, or with an empty grid.
   template <typename Params>
   void launch(void (*kernel)(Params), const Launch& launch, const Params& params) {
+    if (!scratch_.measuring()) launch_always(kernel, launch, params);
+  }
+
+  // For work that is no op, such as loading weights.
+  template <typename Params>
+  void launch_always(void (*kernel)(Params), const Launch& launch, const Params& params) {
     launch_erased(reinterpret_cast<const void*>(kernel), launch, &params);
   }
 

@@ -63,6 +63,7 @@ class Walker {
     start_tile<kDim>(shared_.values, page + Tile<kDim>::kBytes, own_token(here));
     commit_copies();
 
+    const int first_share = share.share_with_start_of(here);
     Result segment = Result::empty();
     Result total = Result::empty();
     for (bool enters_unit = true;;) {
@@ -99,7 +100,7 @@ class Walker {
         if (folds && here.ends_unit()) {
           write_output(here, total);
         } else if (!folds || !more) {
-          write_partial(share.share_with_start_of(here), here.segment, total);
+          write_partial(folds ? blockIdx.x : first_share, here.segment, total);
         }
       }
       if (!more) return;
@@ -118,9 +119,8 @@ class Walker {
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   // What a lane holds of an mma's result: two columns of one head.
   __device__ static int head_index() { return lane() / 4; }
-  __device__ static int output_dim(int piece) {
-    return value_dim(warp() * kWarpPieces + piece, lane() % 4);
-  }
+  // A lane's outputs are adjacent, from this one on.
+  __device__ static int first_output() { return value_dim(warp() * kWarpPieces, lane() % 4); }
 
   __device__ std::byte* page_of(const Cursor& at) const {
     return Tile<kDim>::keys(p_.op, shared_.list.slots[at.row], at.page, p_.kv_head(at.unit));
@@ -147,22 +147,24 @@ class Walker {
     const auto q_weights = head_lane.weights(op.q_norm);
     const auto k_weights = head_lane.weights(makes_key ? op.k_norm : Norm{});
     const auto rotation = head_lane.rotation(shared_.list.positions[at.row]);
+    const uint16_t* query_source = query_head<kDim>(op, row, head);
+    const uint16_t* own_source = (makes_key ? op.k[row] : op.v[row]) + kv_offset;
+    const uint16_t* gate_source = query_head<kDim>(op, row, gate_head) + kDim + first_output();
+    const bool stores = !op.replays() && at.unit % p_.units_per_kv_head == 0;
 
     wait_for_previous();
     uint4 query = {};
     uint4 own = {};
-    if (enters_unit && head >= 0) query = head_lane.load(query_head<kDim>(op, row, head));
-    if (makes_key) own = head_lane.load(op.k[row] + kv_offset);
-    if (makes_value && leads) own = gather_value_piece(op.v[row] + kv_offset, lane());
+    if (enters_unit && head >= 0) query = head_lane.load(query_source);
+    if (makes_key) own = head_lane.load(own_source);
+    if (makes_value && leads) own = gather_value_piece(own_source, lane());
     if (op.gated && folds && at.ends_unit() && gate_head >= 0) {
-      const uint16_t* gates = query_head<kDim>(op, row, gate_head) + kDim;
 #pragma unroll
       for (int i = 0; i < kWarpPieces; ++i) {
-        gates_[i] = *reinterpret_cast<const uint32_t*>(gates + output_dim(i));
+        gates_[i] = reinterpret_cast<const uint32_t*>(gate_source)[i];
       }
     }
 
-    const bool stores = !op.replays() && at.unit % p_.units_per_kv_head == 0;
     if (makes_key) {
       query = Lane::prepare(query, q_weights, rotation);
       own = Lane::prepare(own, k_weights, rotation);
@@ -259,10 +261,10 @@ class Walker {
   __device__ void write_output(const Cursor& at, const Result& result) const {
     const int head = p_.head(at.unit, head_index());
     if (head < 0) return;
-    uint16_t* out = p_.op.out[p_.first_row + at.row] + head * kDim;
+    uint16_t* out = p_.op.out[p_.first_row + at.row] + head * kDim + first_output();
 #pragma unroll
     for (int i = 0; i < kWarpPieces; ++i) {
-      store_pair(out + output_dim(i), result.finish(i, p_.op.gated, gates_[i]));
+      store_pair(out + 2 * i, result.finish(i, p_.op.gated, gates_[i]));
     }
   }
 

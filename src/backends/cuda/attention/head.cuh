@@ -2,6 +2,8 @@
 // out.
 #pragma once
 
+#include <numbers>
+
 #include "backends/cuda/attention/page.cuh"
 
 namespace plait::cuda::attn {
@@ -10,6 +12,17 @@ __device__ __forceinline__ float exp2_fast(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+__device__ __forceinline__ float reciprocal_fast(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Half the instructions of sigmoid(), which takes care over subnormal numbers.
+__device__ __forceinline__ float sigmoid_fast(float x) {
+  return reciprocal_fast(1 + exp2_fast(x * -std::numbers::log2e_v<float>));
 }
 
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000U); }
@@ -26,8 +39,8 @@ __device__ __forceinline__ uint32_t finish_pair(float low, float high, float inv
   low *= inverse_sum;
   high *= inverse_sum;
   if (gated) {
-    low *= sigmoid(bf16_low(gates));
-    high *= sigmoid(bf16_high(gates));
+    low *= sigmoid_fast(bf16_low(gates));
+    high *= sigmoid_fast(bf16_high(gates));
   }
   return pack_bf16(low, high);
 }
@@ -71,11 +84,10 @@ class HeadLane {
 
   __device__ Weights weights(const Norm& norm) const {
     Weights weights{.epsilon = norm.epsilon, .present = norm.weight != nullptr};
-    if (!weights.present) return weights;
 #pragma unroll
     for (int i = 0; i < kPairsPerLane; ++i) {
-      weights.values[i] = norm.weight[low_ + i];
-      weights.values[kPairsPerLane + i] = norm.weight[high_ + i];
+      weights.values[i] = weights.present ? norm.weight[low_ + i] : 1.0F;
+      weights.values[kPairsPerLane + i] = weights.present ? norm.weight[high_ + i] : 1.0F;
     }
     return weights;
   }
@@ -103,18 +115,27 @@ class HeadLane {
     return {low.x, low.y, high.x, high.y};
   }
 
-  // The whole warp must call it.
-  __device__ static uint4 prepare(uint4 loaded, const Weights& weights, const Rotation& rotation) {
+  // The whole warp must call it. It has no branch, so the shuffles of several heads overlap.
+  __device__ static float inverse_norm(uint4 loaded, const Weights& weights) {
     float x[8];
     unpack_bf16(loaded, x);
-    if (weights.present) {
-      float squares = 0;
+    float squares = 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) squares = fmaf(x[i], x[i], squares);
-      const float inverse = rsqrtf(fmaf(lane_sum<kLanes>(squares), 1.0F / kDim, weights.epsilon));
+    for (int i = 0; i < 8; ++i) squares = fmaf(x[i], x[i], squares);
+    const float mean = fmaf(lane_sum<kLanes>(squares), 1.0F / kDim, weights.epsilon);
+    return weights.present ? rsqrtf(mean) : 1.0F;
+  }
+
+  __device__ static uint4 prepare(uint4 loaded, const Weights& weights, const Rotation& rotation) {
+    return prepare(loaded, inverse_norm(loaded, weights), weights, rotation);
+  }
+
+  __device__ static uint4 prepare(uint4 loaded, float inverse_norm, const Weights& weights,
+                                  const Rotation& rotation) {
+    float x[8];
+    unpack_bf16(loaded, x);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] = x[i] * inverse * weights.values[i];
-    }
+    for (int i = 0; i < 8; ++i) x[i] = x[i] * inverse_norm * weights.values[i];
 #pragma unroll
     for (int i = 0; i < kPairsPerLane; ++i) {
       const float low = x[i];

@@ -107,11 +107,22 @@ class PromptWarp {
       loaded[i] = head_lane.load(
           reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, head, first + i * kAtOnce)));
     }
+    float inverse_norms[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) inverse_norms[i] = Lane::inverse_norm(loaded[i], weights);
+
+    // The heads of a row share their rotation.
+    const unsigned new_rows =
+        __ballot_sync(kAllLanes, position != __shfl_up_sync(kAllLanes, position, kAtOnce));
+    typename Lane::Rotation rotation;
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int index = first + i * kAtOnce;
-      const auto rotation = head_lane.rotation(__shfl_sync(kAllLanes, position, index));
-      head_lane.store(tile, first_ + index, Lane::prepare(loaded[i], weights, rotation));
+      if (i == 0 || (new_rows >> (i * kAtOnce)) % (1 << kAtOnce) != 0) {
+        rotation = head_lane.rotation(__shfl_sync(kAllLanes, position, index));
+      }
+      head_lane.store(tile, first_ + index,
+                      Lane::prepare(loaded[i], inverse_norms[i], weights, rotation));
     }
   }
 
@@ -177,7 +188,7 @@ class PromptWarp {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float inverse_sum = __fdividef(1.0F, lane_sum<4>(sums_[r]));
+      const float inverse_sum = reciprocal_fast(lane_sum<4>(sums_[r]));
       if (!block_.holds(query(r))) continue;
       uint16_t* out = p_.out[block_.row(query(r))] + block_.head(query(r)) * kDim + first_dim;
 #pragma unroll

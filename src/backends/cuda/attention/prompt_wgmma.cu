@@ -12,6 +12,9 @@
 #ifndef HELD
 #define HELD 8
 #endif
+#ifndef EARLY
+#define EARLY 1
+#endif
 #ifndef TURNS
 #define TURNS 1
 #endif
@@ -185,6 +188,8 @@ __device__ void consume(const Params& p, const PromptBlock<kQueries>& block, Sha
     keys.release(page);
     warp.softmax(scores, page);
     pin_registers(scores);
+    // Without a branch here, the assembler moves the wait below to before the softmax.
+    if (EARLY && page + 1 < pages) keys.acquire(page + 1);
 
     wgmma_wait<0>();
     pin_registers(outputs);

@@ -91,7 +91,7 @@ struct Partial {
   }
 
   __device__ uint32_t finish(int pair, bool gated, uint32_t gates) const {
-    return finish_pair(out[pair].x, out[pair].y, __fdividef(1.0F, sum), gated, gates);
+    return finish_pair(out[pair].x, out[pair].y, reciprocal_fast(sum), gated, gates);
   }
 };
 

@@ -88,6 +88,16 @@ __device__ __forceinline__ float lane_max(float value) {
   return value;
 }
 
+// The sum over this lane and those before it.
+__device__ __forceinline__ int lane_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
+}
+
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
 
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
@@ -97,6 +107,10 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool v
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0)
                : "memory");
+}
+
+__device__ __forceinline__ void copy_word_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

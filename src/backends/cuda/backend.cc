@@ -1,0 +1,81 @@
+#include "backends/cuda/backend.h"
+
+#include "backends/cuda/device.h"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/weights/loader.h"
+#include "base/error.h"
+#include "base/format.h"
+
+namespace plait::cuda {
+namespace {
+
+constexpr int kOldestMajor = 8;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const Options& options) : queue_(options.portable) {}
+
+  std::string_view name() const override { return "cuda"; }
+  Device& device() override { return device_; }
+  Scratch& scratch() override { return queue_.scratch(); }
+
+  Matrix load_matrix(const MatrixSource& source) override { return loader_.load(source); }
+  double measure_read_bytes_per_second() override {
+    return device_.measure_read_bytes_per_second();
+  }
+
+  void begin_step(const BeginStepArgs& args) override { cuda::begin_step(queue_, args); }
+  void embed(const EmbedArgs& args) override { cuda::embed(queue_, args); }
+  void gather_rows(const GatherRowsArgs& args) override { cuda::gather_rows(queue_, args); }
+  void rms_norm(const RmsNormArgs& args) override { cuda::rms_norm(queue_, args); }
+  void linear(const LinearArgs& args) override { cuda::linear(queue_, args); }
+  void attention(const AttentionArgs& args) override { cuda::attention(queue_, args); }
+  void gated_delta(const GatedDeltaArgs& args) override { cuda::gated_delta(queue_, args); }
+  void route(const RouteArgs& args) override { cuda::route(queue_, args); }
+  void experts(const ExpertsArgs& args) override { cuda::experts(queue_, args); }
+  void sample(const SampleArgs& args) override { cuda::sample(queue_, args); }
+  void score(const ScoreArgs& args) override { cuda::score(queue_, args); }
+  void norm_linear(const NormLinearArgs& args) override { cuda::norm_linear(queue_, args); }
+  void mlp(const MlpArgs& args) override { cuda::mlp(queue_, args); }
+  void moe(const MoeArgs& args) override { cuda::moe(queue_, args); }
+
+ private:
+  Queue queue_;
+  CudaDevice device_{queue_};
+  MatrixLoader loader_{queue_, device_};
+};
+
+}  // namespace
+
+std::optional<std::string> unavailable_reason() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return "no NVIDIA driver is installed; install one for CUDA 13 (release 580 or later)";
+  }
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    return str("the NVIDIA driver is for CUDA {}.{}; install release 580 or later", driver / 1000,
+               driver % 1000 / 10);
+  }
+  if (status != cudaSuccess || count == 0) {
+    return str("no GPU is visible ({}); check nvidia-smi and CUDA_VISIBLE_DEVICES",
+               cudaGetErrorString(status));
+  }
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
+  if (major < kOldestMajor) {
+    return str("the GPU has compute capability {}.x; use one with {}.0 or more", major,
+               kOldestMajor);
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (const auto reason = unavailable_reason()) {
+    throw ConfigError(str("Cannot use CUDA: {}, or pass --device cpu.", *reason));
+  }
+  return std::make_unique<CudaBackend>(options);
+}
+
+}  // namespace plait::cuda

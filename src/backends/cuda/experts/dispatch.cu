@@ -1,0 +1,126 @@
+#include "backends/cuda/experts/dispatch.h"
+#include "backends/cuda/experts/top_k.cuh"
+
+namespace plait::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct DispatchParams {
+  const float* logits;
+  int32_t* ids;
+  float* weights;
+  int64_t logits_stride;
+  int64_t ids_stride;
+  int64_t weights_stride;
+  int rows;
+  int slots;
+  Routing routing;
+  ExpertLists lists;
+};
+
+// A warp for each row.
+__global__ void __launch_bounds__(kThreads) dispatch_kernel(const __grid_constant__ DispatchParams p) {
+  allow_next();
+  wait_for_previous();
+  const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
+  const int slot = threadIdx.x % kWarpSize;
+  if (row >= p.rows) return;
+  const bool routed = slot < p.routing.top_k;
+
+  int expert = 0;
+  if (p.logits != nullptr) {
+    const Choice choice = choose_experts(p.logits + row * p.logits_stride, p.routing);
+    expert = choice.expert;
+    if (routed) p.ids[row * p.ids_stride + slot] = expert;
+    if (slot < p.slots) p.weights[row * p.weights_stride + slot] = choice.weight;
+  } else if (routed) {
+    expert = p.ids[row * p.ids_stride + slot];
+  }
+
+  if (p.lists.counts == nullptr || slot >= p.slots) return;
+  if (!routed) expert = p.routing.experts;
+  int32_t* count = p.lists.counts + expert * kCounterStride;
+  // A row's place in a list varies from run to run, and has no bearing on its bits.
+  const int place = routed ? atomicAdd(count, 1) : row;
+  if (!routed && row == 0) *count = p.rows;
+  p.lists.rows[int64_t{expert} * p.lists.capacity + place] = row * p.slots + slot;
+}
+
+struct CombineParams {
+  const uint16_t* y;
+  const float* weights;
+  uint16_t* residual;
+  int64_t y_stride;
+  int64_t weights_stride;
+  int64_t residual_stride;
+  int width;
+  int slots;
+};
+
+__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineParams p) {
+  constexpr int kTogether = 9;  // Slots whose loads are in flight at once.
+  allow_next();
+  wait_for_previous();
+  const int64_t row = blockIdx.x;
+  const int col = (blockIdx.y * kThreads + threadIdx.x) * 8;
+  if (col >= p.width) return;
+  auto* residual = reinterpret_cast<uint4*>(p.residual + row * p.residual_stride + col);
+  const uint4 old = *residual;
+
+  float sums[8] = {};
+  float values[8];
+  for (int first = 0; first < p.slots; first += kTogether) {
+    uint4 y[kTogether];
+    float weights[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const int slot = min(first + i, p.slots - 1);
+      y[i] = __ldcs(reinterpret_cast<const uint4*>(p.y + (row * p.slots + slot) * p.y_stride + col));
+      weights[i] = p.weights[row * p.weights_stride + slot];
+    }
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      unpack_bf16(y[i], values);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[j] = first + i < p.slots ? fmaf(weights[i], values[j], sums[j]) : sums[j];
+    }
+  }
+  unpack_bf16(old, values);
+#pragma unroll
+  for (int j = 0; j < 8; ++j) sums[j] += values[j];
+  *residual = pack_bf16(sums);
+}
+
+}  // namespace
+
+void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists) {
+  const DispatchParams params{.logits = args.logits.row<float>(),
+                              .ids = args.ids.row<int32_t>(),
+                              .weights = args.weights.row<float>(),
+                              .logits_stride = args.logits.stride,
+                              .ids_stride = args.ids.stride,
+                              .weights_stride = args.weights.stride,
+                              .rows = args.ids.rows,
+                              .slots = args.routing.slots(),
+                              .routing = args.routing,
+                              .lists = lists};
+  queue.launch(dispatch_kernel,
+               {.grid = dim3(ceil_div(params.rows, kThreads / kWarpSize)), .threads = kThreads}, params);
+}
+
+void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor& residual) {
+  PLAIT_CHECK(Output::of(residual).aligned);
+  const CombineParams params{.y = y.row<uint16_t>(),
+                             .weights = weights.row<float>(),
+                             .residual = residual.row<uint16_t>(),
+                             .y_stride = y.stride,
+                             .weights_stride = weights.stride,
+                             .residual_stride = residual.stride,
+                             .width = residual.cols,
+                             .slots = weights.cols};
+  const dim3 grid(residual.rows, ceil_div(residual.cols, 8 * kThreads));
+  queue.launch(combine_kernel, {.grid = grid, .threads = kThreads}, params);
+}
+
+}  // namespace plait::cuda

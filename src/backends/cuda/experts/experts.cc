@@ -1,0 +1,114 @@
+// The ops of ops/experts.h: list each expert's rows, run two products over the lists, and combine.
+#include <array>
+
+#include "backends/cuda/experts/dispatch.h"
+#include "backends/cuda/experts/narrow.h"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/matmul/gated.h"
+#include "backends/cuda/matmul/prepare.h"
+#include "base/format.h"
+
+namespace plait::cuda {
+namespace {
+
+constexpr int kMaxSlots = 32;
+
+void require_supported(const Routing& routing) {
+  if (routing.experts <= kMaxExperts && routing.slots() <= kMaxSlots) return;
+  throw ConfigError(
+      str("The CUDA kernels take up to {} experts and {} for a token, and this model has {} and "
+          "{}. Pass --device cpu.",
+          kMaxExperts, kMaxSlots, routing.experts, routing.slots()));
+}
+
+ExpertLists take_lists(Scratch::Scope& scope, int experts, int rows) {
+  return {.counts = scope.take_array<int32_t>((experts + 1) * kCounterStride),
+          .rows = scope.take_array<int32_t>(int64_t{experts + 1} * rows),
+          .capacity = rows,
+          .experts = experts};
+}
+
+std::span<int32_t> counts_of(const ExpertLists& lists) {
+  return {lists.counts, static_cast<size_t>((lists.experts + 1) * kCounterStride)};
+}
+
+// `args.x` has been prepared as `x`, and its slots are listed.
+void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x, const ExpertLists& lists) {
+  const int slots = args.weights.cols;
+  auto scope = queue.scratch().scope();
+  const Tensor y = scope.take(args.x.rows * slots, args.x.cols);
+
+  const auto run = [&](const ExpertBank& routed, const ExpertBank& shared, int first, int count) {
+    auto inner_scope = queue.scratch().scope();
+    Product product{.weight = PackedMatrix::of(*routed.gate_up),
+                    .x = x.for_weight(*routed.gate_up),
+                    .rows = y.rows,
+                    .lists = lists,
+                    .first_expert = first,
+                    .expert_count = count,
+                    .shared = PackedMatrix::of(*shared.gate_up),
+                    .outputs_per_input = slots};
+    product.x = multiply_gated(queue, inner_scope, product, *routed.down);
+    product.weight = PackedMatrix::of(*routed.down);
+    product.shared = PackedMatrix::of(*shared.down);
+    product.out = Output::of(y);
+    product.outputs_per_input = 1;
+    multiply(queue, product, choose_tile(queue, product));
+  };
+  if (args.shared.gate_up == nullptr) {
+    run(args.routed, args.routed, 0, lists.experts);
+  } else if (shared_is_like_routed(args.routed, args.shared)) {
+    run(args.routed, args.shared, 0, lists.experts + 1);
+  } else {
+    run(args.routed, args.routed, 0, lists.experts);
+    run(args.shared, args.shared, lists.experts, 1);
+  }
+  combine(queue, y, args.weights, args.residual);
+}
+
+}  // namespace
+
+void route(Queue& queue, const RouteArgs& args) {
+  require_supported(args.routing);
+  dispatch(queue, args, {});
+}
+
+void experts(Queue& queue, const ExpertsArgs& args) {
+  const Routing routing{.experts = args.routed.gate_up->shape.count,
+                        .top_k = args.ids.cols,
+                        .shared = args.shared.gate_up != nullptr};
+  require_supported(routing);
+  auto scope = queue.scratch().scope();
+  const ExpertLists lists = take_lists(scope, routing.experts, args.x.rows);
+  const Prepared x = prepare(queue, scope, Rows::of(args.x),
+                             std::array{args.routed.gate_up, args.shared.gate_up}, counts_of(lists));
+  dispatch(queue, {.routing = routing, .ids = args.ids}, lists);
+  run_experts(queue, args, x, lists);
+}
+
+void moe(Queue& queue, const MoeArgs& args) {
+  require_supported(args.routing);
+  // A dry run takes the tiled path, whose scratch covers the narrow one's at any smaller size.
+  if (!queue.scratch().measuring() && moe_narrow(queue, args)) return;
+
+  const int rows = args.x.rows;
+  auto scope = queue.scratch().scope();
+  const ExpertLists lists = take_lists(scope, args.routing.experts, rows);
+  const Prepared x =
+      prepare(queue, scope, Rows::of(args.x, args.norm),
+              std::array{args.router, args.routed.gate_up, args.shared.gate_up}, counts_of(lists));
+
+  // The padding rows of the router are computed too, so that its results are stored eight at a time.
+  const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
+  const Product router{
+      .weight = PackedMatrix::of(*args.router), .x = x.bf16, .rows = rows, .out = Output::of(logits)};
+  multiply(queue, router, choose_tile(queue, router));
+
+  const Tensor weights = scope.take(rows, args.routing.slots(), DType::kF32);
+  dispatch(queue, {.logits = logits, .routing = args.routing, .ids = args.ids, .weights = weights}, lists);
+  run_experts(queue,
+              {.x = args.x, .weights = weights, .routed = args.routed, .shared = args.shared, .residual = args.x},
+              x, lists);
+}
+
+}  // namespace plait::cuda

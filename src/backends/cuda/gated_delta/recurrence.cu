@@ -1,0 +1,269 @@
+// Gated DeltaNet for generating rows: conv, norms, recurrence and gated norm in one kernel.
+// Work      A block for each sequence and value head, with S in registers. The state is fetched,
+//           and its log applied, before the input projection has finished.
+// Order     A thread sums its quarter of the keys ascending, then its quad combines. Every row runs
+//           the same code on the same S, whether that came from the log or from the row before.
+// Roofline  Memory: at 128 × 128, a head reads 64 KiB and writes an eighth of that on average.
+#include "backends/cuda/gated_delta/layer.cuh"
+#include "backends/cuda/ptx/hopper.cuh"
+
+namespace plait::cuda::delta {
+namespace {
+
+struct RecurrenceParams {
+  Layer layer;
+  int seqs;
+  int prefetch_distance;  // In blocks.
+};
+
+// The first warps each prepare one of a row's inputs.
+enum Role { kQuery, kKey, kValue, kGates };
+
+// Within each 16 keys, a thread's four lie together.
+__device__ int key_place(int key) { return (key & ~14) | (key & 6) << 1 | (key & 8) >> 2; }
+
+// A row's inputs, after step 3 of the contract.
+template <int kKeyDim, int kValueDim>
+struct alignas(16) Token {
+  float q[kKeyDim];
+  float k[kKeyDim];
+  float v[kValueDim];
+  float beta;
+  float decay;
+};
+
+// The conv of four adjacent channels.
+class Conv {
+ public:
+  __device__ void start(const Layer& layer, Rows window, int channel, int position) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) taps_[i] = layer.conv_weight[channel + i];
+#pragma unroll
+    for (int i = 0; i < kConvTaps - 1; ++i) {
+      const int earlier = position - (kConvTaps - 1) + i;
+      if (earlier < 0) continue;
+      past_[i] = *reinterpret_cast<const uint2*>(window[window_entry(earlier)] + channel);
+    }
+  }
+
+  __device__ void next(uint2 input, float (&y)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto at = [i](uint2 four) {
+        const uint32_t pair = i < 2 ? four.x : four.y;
+        return i % 2 == 0 ? bf16_low(pair) : bf16_high(pair);
+      };
+      y[i] = round_bf16(conv_silu(taps_[i], at(past_[0]), at(past_[1]), at(past_[2]), at(input)));
+    }
+    past_[0] = past_[1];
+    past_[1] = past_[2];
+    past_[2] = input;
+  }
+
+ private:
+  float4 taps_[4] = {};
+  uint2 past_[kConvTaps - 1] = {};
+};
+
+// A thread's share of S: two value columns, for a quarter of the keys.
+template <int kKeyDim>
+struct Columns {
+  float4 s[kKeyDim / 8];
+
+  // Keys 16i to 16i + 15 of a vector in key_place order.
+  __device__ static float4 own_keys(const float* vector, int i) {
+    return reinterpret_cast<const float4*>(vector)[4 * i + threadIdx.x % 4];
+  }
+
+  __device__ void apply(float decay, const float* k, float2 u) {
+    const auto update = [&](float4& part, float k0, float k1) {
+      part = {fmaf(k0, u.x, part.x * decay), fmaf(k1, u.x, part.y * decay),
+              fmaf(k0, u.y, part.z * decay), fmaf(k1, u.y, part.w * decay)};
+    };
+#pragma unroll
+    for (int i = 0; i < kKeyDim / 16; ++i) {
+      const float4 keys = own_keys(k, i);
+      update(s[2 * i], keys.x, keys.y);
+      update(s[2 * i + 1], keys.z, keys.w);
+    }
+  }
+
+  struct Products {
+    float2 k;   // Sᵀk
+    float2 q;   // Sᵀq
+    float k_q;  // k·q
+  };
+
+  __device__ Products products(const float* k, const float* q) const {
+    const auto add = [](float2& sum, float4 part, float x0, float x1) {
+      sum = {fmaf(part.y, x1, fmaf(part.x, x0, sum.x)), fmaf(part.w, x1, fmaf(part.z, x0, sum.y))};
+    };
+    Products sums{};
+#pragma unroll
+    for (int i = 0; i < kKeyDim / 16; ++i) {
+      const float4 ks = own_keys(k, i);
+      const float4 qs = own_keys(q, i);
+      add(sums.k, s[2 * i], ks.x, ks.y);
+      add(sums.k, s[2 * i + 1], ks.z, ks.w);
+      add(sums.q, s[2 * i], qs.x, qs.y);
+      add(sums.q, s[2 * i + 1], qs.z, qs.w);
+      sums.k_q += fmaf(ks.w, qs.w, fmaf(ks.z, qs.z, fmaf(ks.y, qs.y, ks.x * qs.x)));
+    }
+    return {{lane_sum<4>(sums.k.x), lane_sum<4>(sums.k.y)},
+            {lane_sum<4>(sums.q.x), lane_sum<4>(sums.q.y)},
+            lane_sum<4>(sums.k_q)};
+  }
+};
+
+// Step 2 of the contract, by a warp whose lanes hold four elements each.
+template <int kKeyDim>
+__device__ void store_normalized(const float (&y)[4], float factor, float* to) {
+  const int first = 4 * (threadIdx.x % kWarpSize);
+  const float squares = fmaf(y[3], y[3], fmaf(y[2], y[2], fmaf(y[1], y[1], y[0] * y[0])));
+  const float scale = quick_rsqrt(lane_sum<kKeyDim / 4>(squares) + kKeyEpsilon) * factor;
+  if (first >= kKeyDim) return;
+  *reinterpret_cast<float2*>(to + key_place(first)) = {y[0] * scale, y[1] * scale};
+  *reinterpret_cast<float2*>(to + key_place(first + 2)) = {y[2] * scale, y[3] * scale};
+}
+
+// Two blocks on a multiprocessor cannot keep memory busy while they compute, so each has the state
+// of a later block brought to L2.
+template <typename State>
+__device__ void prefetch_later_state([[maybe_unused]] const RecurrenceParams& p) {
+#if PLAIT_HOPPER
+  const int later = blockIdx.y * gridDim.x + blockIdx.x + p.prefetch_distance;
+  if (p.prefetch_distance == 0 || later >= gridDim.x * p.seqs) return;
+  const SeqInfo seq = p.layer.seqs[later / gridDim.x];
+  if (seq.slot == kPaddingSlot) return;
+  const int logged = seq.start & (p.layer.log_period - 1);
+  bulk_prefetch(p.layer.slots.unit(p.layer.matrices, seq.slot, later % gridDim.x),
+                sizeof(State::matrix) + logged * sizeof(State::log[0]));
+#endif
+}
+
+template <int kKeyDim, int kValueDim>
+__global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const RecurrenceParams p) {
+  using State = HeadState<kKeyDim, kValueDim>;
+  constexpr int kWarps = State::kThreads / kWarpSize;
+  __shared__ Update<kKeyDim, kValueDim> log[kMaxLogPeriod - 1];
+  __shared__ Token<kKeyDim, kValueDim> token;
+  __shared__ __align__(16) float warp_squares[kWarps];
+
+  allow_next();
+  const Layer& layer = p.layer;
+  const int head = blockIdx.x;
+  const int warp = threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  const int column = 16 * warp + lane / 4;  // With column + 8.
+  const bool second = lane % 2 == 1;        // Which of the two this thread writes out.
+  const bool writes = lane % 4 < 2;
+  const int own_column = column + (second ? 8 : 0);
+  const int out_column = head * kValueDim + own_column;
+  const SeqInfo seq = layer.seqs[blockIdx.y];
+  if (seq.slot == kPaddingSlot) {
+    wait_for_previous();
+    if (writes) layer.out[seq.first_row][out_column] = 0;
+    return;
+  }
+
+  State& state = *reinterpret_cast<State*>(layer.slots.unit(layer.matrices, seq.slot, head));
+  const Rows window = layer.window(seq.slot);
+  const int logged = seq.start & (layer.log_period - 1);
+  Columns<kKeyDim> columns;
+#pragma unroll
+  for (int n = 0; n < kKeyDim / 8; ++n) columns.s[n] = __ldcs(&state.matrix[warp][n][lane]);
+  for (int at = 16 * threadIdx.x; at < logged * sizeof(log[0]); at += 16 * State::kThreads) {
+    copy_async(shared_address(log) + at, reinterpret_cast<const std::byte*>(state.log) + at);
+  }
+  commit_copies();
+
+  const int key_head = head / layer.heads_per_key;
+  const bool convolves = warp < kGates && 4 * lane < (warp == kValue ? kValueDim : kKeyDim);
+  const bool saves_input = seq.rows == 1 && (warp == kValue || head % layer.heads_per_key == 0);
+  const int channel = 4 * lane + (warp == kQuery ? layer.q_channel(key_head)
+                                  : warp == kKey ? layer.k_channel(key_head)
+                                                 : layer.v_channel(head));
+  Conv conv;
+  if (convolves) conv.start(layer, window, channel, seq.start);
+  const float norm_weight = layer.norm.weight[own_column];
+  if (threadIdx.x == State::kThreads - 1) prefetch_later_state<State>(p);
+  const Gate gate(layer, head);
+
+  wait_copies<0>();
+  __syncthreads();
+  for (int i = 0; i < logged; ++i) {
+    columns.apply(log[i].decay, log[i].k, {log[i].u[column], log[i].u[column + 8]});
+  }
+  wait_for_previous();
+
+  const int end = seq.start + seq.rows;
+  const int stored_end = end & -layer.log_period;  // The positions that the matrix will cover.
+  for (int position = seq.start, row = seq.first_row; position < end; ++position, ++row) {
+    const uint16_t z = layer.z[row][out_column];
+    if (warp < kGates) {
+      uint2 input{};
+      if (convolves) input = *reinterpret_cast<const uint2*>(layer.qkv[row] + channel);
+      float y[4];
+      conv.next(input, y);
+      if (warp == kQuery) {
+        store_normalized<kKeyDim>(y, rsqrtf(kKeyDim), token.q);
+      } else if (warp == kKey) {
+        store_normalized<kKeyDim>(y, 1.0F, token.k);
+      } else if (convolves) {
+        reinterpret_cast<float4*>(token.v)[lane] = {y[0], y[1], y[2], y[3]};
+      }
+      if (convolves && saves_input) {
+        *reinterpret_cast<uint2*>(window[window_entry(position)] + channel) = input;
+      }
+    } else if (threadIdx.x == kGates * kWarpSize) {
+      const uint16_t a = layer.a[row][head];
+      const uint16_t b = layer.b[row][head];
+      token.beta = Gate::beta(b);
+      token.decay = expf(gate.log_decay(a));
+    }
+    __syncthreads();
+
+    // The new Sᵀq is decay·Sᵀq + (k·q)·u, so the output does not need the update.
+    const auto products = columns.products(token.k, token.q);
+    const float decay = token.decay;
+    const float2 u = {token.beta * fmaf(-decay, products.k.x, token.v[column]),
+                      token.beta * fmaf(-decay, products.k.y, token.v[column + 8])};
+    const float own_u = second ? u.y : u.x;
+    const float o = fmaf(products.k_q, own_u, decay * (second ? products.q.y : products.q.x));
+    const float squares = lane_sum(writes ? o * o : 0.0F);
+    if (lane == 0) warp_squares[warp] = squares;
+
+    if (position >= stored_end) {
+      auto& entry = state.log[position - stored_end];
+      if (threadIdx.x < kKeyDim) entry.k[threadIdx.x] = token.k[threadIdx.x];
+      if (writes) entry.u[own_column] = own_u;
+      if (threadIdx.x == 0) entry.decay = decay;
+    }
+    if (position < stored_end || position + 1 < end) columns.apply(decay, token.k, u);
+    __syncthreads();
+
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) total += warp_squares[i];
+    const float scale = quick_rsqrt(fmaf(total, 1.0F / kValueDim, layer.norm.epsilon));
+    if (writes) {
+      layer.out[row][out_column] = to_bf16(o * scale * norm_weight * quick_silu(bf16_low(z)));
+    }
+    if (position + 1 == stored_end) {
+#pragma unroll
+      for (int n = 0; n < kKeyDim / 8; ++n) __stcs(&state.matrix[warp][n][lane], columns.s[n]);
+    }
+  }
+}
+
+}  // namespace
+
+void run_recurrence(Queue& queue, const Layer& layer, int seqs) {
+  const RecurrenceParams params{layer, seqs, queue.hopper() ? 2 * queue.sm_count() : 0};
+  with_dims(layer.shape, [&](auto key_dim, auto value_dim) {
+    queue.launch(recurrence_kernel<key_dim, value_dim>,
+                 {.grid = dim3(layer.shape.value_heads, seqs), .threads = 2 * value_dim}, params);
+  });
+}
+
+}  // namespace plait::cuda::delta

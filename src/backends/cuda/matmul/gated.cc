@@ -1,0 +1,24 @@
+#include "backends/cuda/matmul/gated.h"
+
+#include <array>
+
+#include "backends/cuda/matmul/prepare.h"
+
+namespace plait::cuda {
+
+Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product, const Matrix& down) {
+  const int width = down.shape.cols;
+  // Taken on both paths, so that scratch does not shrink when more rows choose the other one.
+  const Tensor inner = scope.take(product.rows, width);
+  product.out = Output::of(inner);
+  const TileShape tile = choose_tile(queue, product);
+  if (down.shape.format == WeightFormat::kFP8Block && tile.quantizes()) {
+    product.quantized = take_fp8_rows(scope, product.rows, width);
+    multiply(queue, product, tile);
+    return product.quantized;
+  }
+  multiply(queue, product, tile);
+  return prepare(queue, scope, Rows::of(inner), std::array{&down}).for_weight(down);
+}
+
+}  // namespace plait::cuda

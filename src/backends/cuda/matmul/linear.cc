@@ -1,0 +1,68 @@
+// The ops of ops/linear.h: the narrow kernel where it suits, and otherwise tiled products.
+#include <array>
+#include <vector>
+
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/matmul/gated.h"
+#include "backends/cuda/matmul/narrow.h"
+#include "backends/cuda/matmul/prepare.h"
+
+namespace plait::cuda {
+namespace {
+
+void multiply_tiled(Queue& queue, const Activations& x, const Projection& projection, bool accumulate) {
+  const Product product{.weight = PackedMatrix::of(*projection.weight),
+                        .x = x,
+                        .rows = projection.out.rows,
+                        .out = Output::of(projection.out, projection.bias, accumulate)};
+  multiply(queue, product, choose_tile(queue, product));
+}
+
+// A dry run takes the tiled path, whose scratch covers the narrow one's at any smaller size.
+bool try_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
+                bool accumulate) {
+  return !queue.scratch().measuring() && multiply_narrow(queue, rows, projections, accumulate);
+}
+
+void project(Queue& queue, const Rows& rows, std::span<const Projection> projections, bool accumulate) {
+  if (try_narrow(queue, rows, projections, accumulate)) return;
+  std::vector<const Matrix*> weights;
+  weights.reserve(projections.size());
+  for (const Projection& projection : projections) weights.push_back(projection.weight);
+  auto scope = queue.scratch().scope();
+  const Prepared x = prepare(queue, scope, rows, weights);
+  for (const Projection& projection : projections) {
+    multiply_tiled(queue, x.for_weight(*projection.weight), projection, accumulate);
+  }
+}
+
+}  // namespace
+
+void linear(Queue& queue, const LinearArgs& args) {
+  project(queue, Rows::of(args.x), {&args.projection, 1}, args.accumulate);
+}
+
+void norm_linear(Queue& queue, const NormLinearArgs& args) {
+  project(queue, Rows::of(args.x, args.norm), args.projections, false);
+}
+
+void mlp(Queue& queue, const MlpArgs& args) {
+  const Rows rows = Rows::of(args.x, args.norm);
+  const Projection down{.weight = args.down, .out = args.x};
+  {
+    auto scope = queue.scratch().scope();
+    const Projection inner{.weight = args.gate_up, .out = scope.take(rows.count, args.down->shape.cols)};
+    if (try_narrow(queue, rows, {&inner, 1}, false)) {
+      project(queue, Rows::of(inner.out), {&down, 1}, true);
+      return;
+    }
+  }
+  auto scope = queue.scratch().scope();
+  const Product gate_up{
+      .weight = PackedMatrix::of(*args.gate_up),
+      .x = prepare(queue, scope, rows, std::array{args.gate_up}).for_weight(*args.gate_up),
+      .rows = rows.count};
+  multiply_tiled(queue, multiply_gated(queue, scope, gate_up, *args.down), down, true);
+}
+
+}  // namespace plait::cuda

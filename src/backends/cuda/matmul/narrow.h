@@ -1,0 +1,18 @@
+// Products of a few rows on Hopper, where all that counts is to stream the weights.
+//
+// One kernel normalises and quantises the rows, multiplies and stores. It fetches its first weights
+// while the previous kernel still runs, and has the bits of the tiled product (product.h).
+#pragma once
+
+#include <span>
+
+#include "backends/cuda/matmul/operands.h"
+#include "backends/cuda/queue.h"
+
+namespace plait::cuda {
+
+// Returns false, having queued nothing, when the work does not suit this kernel.
+bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
+                     bool accumulate);
+
+}  // namespace plait::cuda

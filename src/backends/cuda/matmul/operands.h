@@ -1,0 +1,60 @@
+// What matrix kernels read and write, besides weights.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/portable.h"
+#include "ops/linear.h"
+
+namespace plait::cuda {
+
+inline constexpr int kSpanElements = 256;
+
+// BF16 rows as an op receives them, with the norm to apply first, if it has weights.
+struct Rows {
+  const uint16_t* data = nullptr;
+  int64_t stride = 0;
+  int count = 0;
+  int width = 0;
+  float inverse_width = 0;
+  Norm norm;
+
+  static Rows of(const Tensor& x, const Norm& norm = {}) {
+    PLAIT_CHECK(x.dtype == DType::kBF16 && x.cols % 8 == 0);
+    return {x.row<uint16_t>(), x.stride, x.rows, x.cols, 1.0F / static_cast<float>(x.cols), norm};
+  }
+
+  PLAIT_HOST_DEVICE int spans() const { return ceil_div(width, kSpanElements); }
+};
+
+// Rows in the element type of the weights that they will meet.
+struct Activations {
+  std::byte* data = nullptr;
+  int64_t stride_bytes = 0;
+  int row_bytes = 0;        // What lies beyond counts as zero.
+  float* scales = nullptr;  // FP8: [groups of 128, scale_stride]
+  int scale_stride = 0;
+
+  static Activations of(const Tensor& bf16) {
+    return {bf16.row<std::byte>(), 2 * bf16.stride, 2 * bf16.cols};
+  }
+};
+
+struct Output {
+  void* data = nullptr;
+  int64_t stride = 0;
+  int cols = 0;
+  const float* bias = nullptr;
+  bool f32 = false;
+  bool accumulate = false;
+  bool aligned = false;  // Every eight columns can be moved as 16-byte words.
+
+  static Output of(const Tensor& out, const float* bias = nullptr, bool accumulate = false) {
+    const uintptr_t offsets = reinterpret_cast<uintptr_t>(out.data) | out.stride * size_of(out.dtype);
+    return {out.data, out.stride, out.cols, bias, out.dtype == DType::kF32, accumulate,
+            offsets % 16 == 0 && out.cols % 8 == 0};
+  }
+};
+
+}  // namespace plait::cuda

@@ -1,0 +1,29 @@
+// Turns an op's input rows into the operands of tiled products.
+#pragma once
+
+#include <span>
+
+#include "backends/cuda/matmul/operands.h"
+#include "backends/cuda/queue.h"
+
+namespace plait::cuda {
+
+// The same rows for weights of each format. Only those asked for are set.
+struct Prepared {
+  Activations bf16;
+  Activations fp8;
+
+  const Activations& for_weight(const Matrix& weight) const {
+    return weight.shape.format == WeightFormat::kFP8Block ? fp8 : bf16;
+  }
+};
+
+// Room for quantised rows.
+Activations take_fp8_rows(Scratch::Scope& scope, int rows, int width);
+
+// Normalises and quantises `rows` as `weights` need (null ones are skipped), in at most one kernel.
+// It also sets `cleared` to zero, for a later kernel to count in.
+Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
+                 std::span<const Matrix* const> weights, std::span<int32_t> cleared = {});
+
+}  // namespace plait::cuda

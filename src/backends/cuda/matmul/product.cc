@@ -1,0 +1,55 @@
+#include "backends/cuda/matmul/product.h"
+
+#include <algorithm>
+#include <array>
+
+namespace plait::cuda {
+namespace {
+
+struct Candidate {
+  TileShape tile;
+  int cycles_per_block = 0;  // Roughly, with the operands in L2.
+};
+
+constexpr std::array<Candidate, 5> kCandidates{{{{128, 128}, 1200},
+                                                {{128, 64}, 720},
+                                                {{64, 128}, 850},
+                                                {{64, 64}, 480},
+                                                {{64, 32}, 320}}};
+
+// Exact for one matrix. For experts, as if the rows were spread evenly.
+int expected_tiles(const Product& product, TileShape tile) {
+  const int experts = std::max(1, std::min(product.expert_count, product.rows));
+  return experts * ceil_div(product.rows / experts, tile.rows) *
+         column_tiles(product.weight, tile.half);
+}
+
+}  // namespace
+
+TileShape choose_tile(const Queue& queue, const Product& product) {
+  if (!queue.hopper()) return kPortableTile;
+  const auto cycles = [&](const Candidate& candidate) {
+    return int64_t{ceil_div(expected_tiles(product, candidate.tile), queue.sm_count())} *
+           candidate.cycles_per_block;
+  };
+  if (product.expert_count > 1) {
+    // Experts stream far more weights than one wave holds, and the widest tile streams them best.
+    return {product.rows / product.expert_count > 48 ? 128 : 64, 128};
+  }
+  return std::ranges::min(kCandidates, {}, cycles).tile;
+}
+
+void multiply(Queue& queue, const Product& product, TileShape tile) {
+  if (product.rows == 0) return;
+  // Each expert may end in a part of a tile.
+  const int row_tiles =
+      ceil_div(product.rows, tile.rows) + std::min(product.expert_count, product.rows);
+  const int tiles = row_tiles * column_tiles(product.weight, tile.half);
+  if (queue.hopper()) {
+    multiply_hopper(queue, product, tile, tiles);
+  } else {
+    multiply_portable(queue, product, tiles);
+  }
+}
+
+}  // namespace plait::cuda

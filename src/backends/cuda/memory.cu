@@ -1,0 +1,54 @@
+#include "backends/cuda/memory.h"
+#include "backends/cuda/ptx/common.cuh"
+#include "base/portable.h"
+
+namespace plait::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kReadsPerThread = 8;
+
+struct CopyParams {
+  uint32_t* to;
+  const uint32_t* from;
+  size_t words;
+};
+
+__global__ void copy_kernel(CopyParams p) {
+  const size_t i = size_t{blockIdx.x} * kThreads + threadIdx.x;
+  wait_for_previous();
+  if (i < p.words) p.to[i] = __ldcv(p.from + i);
+}
+
+struct ReadParams {
+  uint4* pieces;
+  size_t count;
+};
+
+__global__ void read_kernel(ReadParams p) {
+  wait_for_previous();
+  uint32_t any = 0;
+  const size_t first = size_t{blockIdx.x} * kThreads * kReadsPerThread + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kReadsPerThread; ++i) {
+    const uint4 piece = __ldcs(p.pieces + min(first + i * kThreads, p.count - 1));
+    any |= piece.x | piece.y | piece.z | piece.w;
+  }
+  if (any == 0) p.pieces->x = 0;  // Keeps the loads alive.
+}
+
+}  // namespace
+
+void copy_words(Queue& queue, void* to, const void* from, size_t bytes) {
+  const CopyParams params{static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from), bytes / 4};
+  queue.launch_always(copy_kernel,
+                      {.grid = dim3(ceil_div(params.words, kThreads)), .threads = kThreads}, params);
+}
+
+void read_through(Queue& queue, void* buffer, size_t bytes) {
+  const ReadParams params{static_cast<uint4*>(buffer), bytes / sizeof(uint4)};
+  const dim3 grid(ceil_div(params.count, kThreads * kReadsPerThread));
+  queue.launch_always(read_kernel, {.grid = grid, .threads = kThreads}, params);
+}
+
+}  // namespace plait::cuda
