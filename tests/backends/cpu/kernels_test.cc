@@ -47,6 +47,16 @@ TEST(Kernels, QuantiseEveryBF16AsTheScalarConversionDoes) {
   }
 }
 
+#ifdef __x86_64__
+TEST(Options, TheWidestInstructionSetComesFirst) {
+  const std::vector<std::string> names = instruction_sets();
+  EXPECT_EQ(names.back(), "SSE2");
+  if (__builtin_cpu_supports("avx512bw")) {
+    EXPECT_TRUE(names.front().starts_with("AVX3")) << names.front();
+  }
+}
+#endif
+
 TEST(Options, ThoseThatCannotBeMetAreRefused) {
   EXPECT_THROW(make_backend({.threads = -1}), ConfigError);
   try {

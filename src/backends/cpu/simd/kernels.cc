@@ -63,10 +63,12 @@ namespace plait::cpu {
 std::vector<const Kernels*> runnable_kernels() {
   const int64_t supported = hwy::SupportedTargets();
   std::vector<const Kernels*> runnable;
+  for (int bit = 0; bit < 63; ++bit) {  // Highway gives better targets lower bits.
 #define PLAIT_ADD_IF_SUPPORTED(target, space) \
-  if ((supported & (target)) != 0) runnable.push_back(&space::kernels());
-  HWY_VISIT_TARGETS(PLAIT_ADD_IF_SUPPORTED)
+  if ((supported & (target)) == int64_t{1} << bit) runnable.push_back(&space::kernels());
+    HWY_VISIT_TARGETS(PLAIT_ADD_IF_SUPPORTED)
 #undef PLAIT_ADD_IF_SUPPORTED
+  }
   return runnable;
 }
 

@@ -1,0 +1,88 @@
+#include <cmath>
+
+#include "backends/conformance/harness/mixer.h"
+#include "backends/conformance/harness/suite.h"
+#include "backends/conformance/harness/tolerances.h"
+#include "backends/reference/ops.h"
+
+namespace plait::conformance {
+namespace {
+
+struct Setup {
+  AttentionShape shape;
+  int rope_pairs = 0;
+  bool norms = true;
+  float magnitude = 1;
+  int judge_every = 5;
+};
+
+Mixer::Call load(Rig& rig, const Setup& setup) {
+  const int dim = setup.shape.head_dim;
+  std::vector<float> frequencies(setup.rope_pairs);
+  for (int i = 0; i < setup.rope_pairs; ++i) {
+    frequencies[i] = static_cast<float>(std::pow(1e6, -1.0 * i / setup.rope_pairs));
+  }
+  // Three times the usual scale lets a few positions dominate, so that losing one of many shows.
+  AttentionArgs fixed{.shape = setup.shape,
+                      .rope = {rig.constant(frequencies), setup.rope_pairs, setup.magnitude},
+                      .scale = 3 / std::sqrt(static_cast<float>(dim))};
+  if (setup.norms) {
+    fixed.q_norm = {rig.constant(random_floats(1, dim, 0.5F, 1.5F)), 0.05F};
+    fixed.k_norm = {rig.constant(random_floats(2, dim, 0.5F, 1.5F)), 0.05F};
+  }
+  return [&rig, fixed](const Mixer::Step& step) {
+    const int kv_cols = fixed.shape.kv_heads * fixed.shape.head_dim;
+    const int q_cols = step.x.cols - 2 * kv_cols;
+    AttentionArgs args = fixed;
+    args.batch = &step.stage.batch();
+    args.q = step.x.col_range(0, q_cols);
+    args.k = step.x.col_range(q_cols, kv_cols);
+    args.v = step.x.col_range(q_cols + kv_cols, kv_cols);
+    args.cache = step.stage.layout().paged(1);
+    args.out = step.out;
+    if (rig.backend().name() != "reference") {
+      rig.backend().attention(args);
+    } else if (!rig.backend().scratch().measuring()) {
+      reference::attention_for_rows(args, step.wanted_rows);
+    }
+  };
+}
+
+Case attention(const char* name, const Setup& setup, const Scenario& scenario = page_edges()) {
+  return {"attention", name, [=](Rig& rig) {
+            const auto [heads, kv_heads, dim, gated] = setup.shape;
+            const StateDecl other{.unit_bytes = 12};
+            check_mixer(rig,
+                        {.decls = {other, setup.shape.cache(), other},
+                         .own = {1},
+                         .input_cols = (heads * (gated ? 2 : 1) + 2 * kv_heads) * dim,
+                         .output_cols = heads * dim,
+                         .tolerance = kAttention,
+                         .judge_every = setup.judge_every,
+                         .load = [&](Rig& on) { return load(on, setup); }},
+                        scenario);
+          }};
+}
+
+constexpr AttentionShape kQwen35B{16, 2, 256, true};
+constexpr AttentionShape kQwen27B{24, 4, 256, true};
+
+const Case kCases[] = {
+    attention("dim64_group1", {.shape = {2, 2, 64}, .rope_pairs = 32, .judge_every = 1}),
+    attention("dim64_group3_no_norms", {.shape = {9, 3, 64}, .rope_pairs = 32, .norms = false}),
+    attention("dim64_group2_gated_partial_rope", {.shape = {4, 2, 64, true}, .rope_pairs = 8}),
+    attention("dim128_group8_yarn", {.shape = {8, 1, 128}, .rope_pairs = 64, .magnitude = 1.14F}),
+    attention("dim128_group7_no_norms", {.shape = {7, 1, 128}, .rope_pairs = 64, .norms = false}),
+    attention("dim256_group6_gated", {.shape = {6, 1, 256, true}, .rope_pairs = 32}),
+    attention("crowd", {.shape = {8, 2, 64, true}, .rope_pairs = 16}, crowd()),
+    attention("context_2100", {.shape = {3, 1, 128}, .rope_pairs = 64, .judge_every = 37},
+              long_context(2100)),
+    attention("large_35b", {.shape = kQwen35B, .rope_pairs = 32, .judge_every = 13}),
+    attention("large_27b", {.shape = kQwen27B, .rope_pairs = 32, .judge_every = 13}),
+    attention("large_35b_crowd", {.shape = kQwen35B, .rope_pairs = 32, .judge_every = 13}, crowd()),
+    attention("large_35b_context_33000", {.shape = kQwen35B, .rope_pairs = 32, .judge_every = 1499},
+              long_context(33000)),
+};
+
+}  // namespace
+}  // namespace plait::conformance

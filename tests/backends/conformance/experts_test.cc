@@ -1,0 +1,231 @@
+// route, experts and moe.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "backends/conformance/harness/rowwise.h"
+#include "backends/conformance/harness/suite.h"
+#include "backends/conformance/harness/tolerances.h"
+#include "backends/conformance/harness/weights.h"
+
+namespace plait::conformance {
+namespace {
+
+using Tensors = std::span<const Tensor>;
+
+constexpr auto kBF16 = WeightFormat::kBF16;
+constexpr auto kFP8 = WeightFormat::kFP8Block;
+
+Case route(const char* name, const Routing& routing) {
+  return {"route", name, [=](Rig& rig) {
+            constexpr int kRows = 37;
+            Grid logits = random_grid(1, DType::kF32, kRows, routing.logits(), 3);
+            for (int col = 0; col < logits.cols(); ++col) {
+              for (int row = 0; row < 8; ++row)
+                logits.set(row, col, std::round(logits.at(row, col)));
+              logits.set(8, col, 0);
+              logits.set(9, col, logits.at(9, col) - 200);  // exp underflows without the maximum.
+              logits.set(10, col, logits.at(10, col) + 200);
+            }
+            const auto load = [&](Rig& on) -> RowwiseOp::Calls {
+              return {[&](Tensors t) { on.backend().route({t[0], routing, t[1], t[2]}); }};
+            };
+            check_rowwise(rig,
+                          {{{"logits", logits},
+                            {"ids", Grid(DType::kI32, kRows, routing.top_k), Tolerance{}},
+                            {"weights", Grid(DType::kF32, kRows, routing.slots()), kScalarMath}},
+                           load});
+          }};
+}
+
+std::pair<Grid, Grid> run_route(Rig& rig, const Grid& logits, const Routing& routing) {
+  const DeviceGrid input(rig, logits);
+  const DeviceGrid ids(rig, DType::kI32, logits.rows(), routing.top_k);
+  const DeviceGrid weights(rig, DType::kF32, logits.rows(), routing.slots());
+  rig.run([&] { rig.backend().route({input.tensor(), routing, ids.tensor(), weights.tensor()}); });
+  return {ids.read("ids"), weights.read("weights")};
+}
+
+void route_known_values(Rig& rig) {
+  Grid logits(DType::kF32, 1, 5);
+  int col = 0;
+  for (const double odds : {2, 1, 5, 2, 3}) logits.set(0, col++, std::log(odds));
+  for (const bool renormalize : {true, false}) {
+    const auto [ids, weights] = run_route(rig, logits, {4, 2, renormalize, true});
+    const double total = renormalize ? 7 : 10;
+    EXPECT_EQ(ids.at(0, 0), 2);
+    EXPECT_EQ(ids.at(0, 1), 0);
+    EXPECT_NEAR(weights.at(0, 0), 5 / total, kScalarMath.peak);
+    EXPECT_NEAR(weights.at(0, 1), 2 / total, kScalarMath.peak);
+    EXPECT_NEAR(weights.at(0, 2), 0.75, kScalarMath.peak);
+  }
+}
+
+void route_non_finite(Rig& rig) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const Routing& routing : {Routing{256, 8, true, true}, Routing{5, 4}}) {
+    Grid logits = random_grid(1, DType::kF32, 6, routing.logits());
+    int row = 0;
+    for (const double value : {std::nan(""), kInfinity, -kInfinity}) {
+      for (int col = 0; col < logits.cols(); ++col) {
+        logits.set(row, col, value);
+        if (col != 3) logits.set(row + 1, col, value);
+      }
+      row += 2;
+    }
+    const Grid ids = run_route(rig, logits, routing).first;
+    for (row = 0; row < ids.rows(); ++row) {
+      std::vector<double> seen;
+      for (int slot = 0; slot < routing.top_k; ++slot) {
+        const double id = ids.at(row, slot);
+        ASSERT_TRUE(id >= 0 && id < routing.experts && std::ranges::count(seen, id) == 0)
+            << "Row " << row << " gives slot " << slot << " expert " << id << " after "
+            << testing::PrintToString(seen);
+        seen.push_back(id);
+      }
+    }
+  }
+}
+
+struct Bank {
+  WeightFormat format = kBF16;
+  int inner = 0;  // 0: none.
+};
+
+struct Layer {
+  int width = 0;
+  int experts = 0;
+  int top_k = 0;
+  Bank routed;
+  Bank shared;
+  bool renormalize = true;
+
+  Routing routing() const { return {experts, top_k, renormalize, shared.inner > 0}; }
+  int distinct_rows() const { return width > 1024 ? 16 : 37; }
+
+  MatrixShape gate_up(const Bank& bank, int count) const {
+    return {bank.format, count, 2 * bank.inner, width, true};
+  }
+  MatrixShape down(const Bank& bank, int count) const {
+    return {bank.format, count, width, bank.inner};
+  }
+
+  ExpertBank load(Rig& rig, uint64_t seed, const Bank& bank, int count) const {
+    if (bank.inner == 0) return {};
+    return {rig.load(Weights::random(seed, gate_up(bank, count)).source()),
+            rig.load(Weights::random(seed + 1, down(bank, count)).source())};
+  }
+
+  // The routed experts' format is the coarser one in every case.
+  Tolerance tolerance(const Rig& rig, bool normed) const {
+    const MatrixShape first = gate_up(routed, 1);
+    const MatrixShape second = down(routed, 1);
+    Tolerance inner = product_tolerance(first, rig.short_fp8_sums());
+    if (normed) inner = inner + carried_into(first, kScalarMath);
+    return carried_into(second, inner) + product_tolerance(second, rig.short_fp8_sums());
+  }
+};
+
+// Half of the rows share one expert, so it gets a long run while others get few rows or none.
+Grid random_ids(int rows, const Layer& layer) {
+  Grid ids(DType::kI32, rows, layer.top_k);
+  uint64_t draw = 0;
+  for (int row = 0; row < rows; ++row) {
+    std::vector<int> chosen;
+    if (row % 2 == 0) chosen.push_back(layer.experts - 1);
+    while (std::ssize(chosen) < layer.top_k) {
+      const int id = random_below(5, draw++, layer.experts);
+      if (std::ranges::count(chosen, id) == 0) chosen.push_back(id);
+    }
+    for (int slot = 0; slot < layer.top_k; ++slot) {
+      ids.set(row, slot, chosen[(slot + row) % layer.top_k]);
+    }
+  }
+  return ids;
+}
+
+Case experts(const char* name, const Layer& layer) {
+  return {"experts", name, [=](Rig& rig) {
+            const int rows = layer.distinct_rows();
+            Grid weights = random_grid(2, DType::kF32, rows, layer.routing().slots(), 0.5F);
+            const auto load = [&](Rig& on) -> RowwiseOp::Calls {
+              return {[&on, routed = layer.load(on, 10, layer.routed, layer.experts),
+                       shared = layer.load(on, 20, layer.shared, 1)](Tensors t) {
+                on.backend().experts({t[0], t[1], t[2], routed, shared, t[3]});
+              }};
+            };
+            check_rowwise(rig, {{{"x", random_activations(1, rows, layer.width)},
+                                 {"ids", random_ids(rows, layer)},
+                                 {"weights", weights},
+                                 {"residual", random_grid(3, DType::kBF16, rows, layer.width, 0.5F),
+                                  layer.tolerance(rig, false)}},
+                                load});
+          }};
+}
+
+Case moe(const char* name, const Layer& layer) {
+  return {"moe", name, [=](Rig& rig) {
+            const auto load = [&](Rig& on) -> RowwiseOp::Calls {
+              const MatrixShape router{.rows = layer.routing().logits(), .cols = layer.width};
+              const MoeArgs fixed{.norm = {on.constant(random_floats(9, layer.width, 1, 2)), 0.01F},
+                                  .router = on.load(Weights::random(30, router).source()),
+                                  .routing = layer.routing(),
+                                  .routed = layer.load(on, 10, layer.routed, layer.experts),
+                                  .shared = layer.load(on, 20, layer.shared, 1)};
+              const auto call = [&on, fixed](Tensors t, bool fused) {
+                MoeArgs args = fixed;
+                args.x = t[0];
+                args.ids = t[1];
+                fused ? on.backend().moe(args) : on.backend().Backend::moe(args);
+              };
+              return {[call](Tensors t) { call(t, true); }, [call](Tensors t) { call(t, false); }};
+            };
+            // Experts with nearly equal logits may swap slots, so the ids are judged through x.
+            const int rows = layer.distinct_rows();
+            check_rowwise(
+                rig, {{{"x", random_activations(1, rows, layer.width), layer.tolerance(rig, true)},
+                       {.name = "ids",
+                        .values = Grid(DType::kI32, rows, layer.top_k),
+                        .tolerance = Tolerance{},
+                        .judged = false}},
+                      load});
+          }};
+}
+
+constexpr Layer kPlain{128, 8, 2, {kBF16, 64}, {}, false};
+constexpr Layer kAwkward{200, 5, 3, {kBF16, 72}, {kBF16, 136}};
+constexpr Layer kBlocks{256, 16, 4, {kFP8, 128}, {kFP8, 128}};
+constexpr Layer kPartialBlocks{320, 6, 2, {kFP8, 200}, {kBF16, 96}};
+constexpr Layer kMany{64, 512, 10, {kBF16, 16}, {kBF16, 16}};
+constexpr Layer kQwen35B{2048, 256, 8, {kFP8, 512}, {kFP8, 512}};
+constexpr Layer kQwen30B{2048, 128, 8, {kBF16, 768}, {}};
+
+const Case kCases[] = {
+    route("e8_top2", {8, 2}),
+    route("e5_top5_shared", {5, 5, true, true}),
+    route("e60_top4_unnormalized_shared", {60, 4, false, true}),
+    route("e256_top8_shared", {256, 8, true, true}),
+    route("e512_top10_unnormalized", {512, 10, false}),
+    {"route", "known_values", route_known_values, Case::kKnownAnswer},
+    {"route", "non_finite", route_non_finite, Case::kKnownAnswer},
+
+    experts("bf16", kPlain),
+    experts("bf16_awkward_shared", kAwkward),
+    experts("bf16_e512_top10", kMany),
+    experts("fp8_shared", kBlocks),
+    experts("fp8_partial_blocks_bf16_shared", kPartialBlocks),
+    experts("large_35b_fp8", kQwen35B),
+
+    moe("bf16", kPlain),
+    moe("bf16_awkward_shared", kAwkward),
+    moe("bf16_e512_top10", kMany),
+    moe("fp8_shared", kBlocks),
+    moe("fp8_partial_blocks_bf16_shared", kPartialBlocks),
+    moe("large_35b_fp8", kQwen35B),
+    moe("large_30b_bf16", kQwen30B),
+};
+
+}  // namespace
+}  // namespace plait::conformance

@@ -1,0 +1,290 @@
+#include "backends/conformance/harness/mixer.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "backends/conformance/harness/suite.h"
+#include "base/format.h"
+
+namespace plait::conformance {
+namespace {
+
+// A sequence's rows in one step.
+struct Piece {
+  int seq;
+  int start;
+  int rows;
+  bool generating;
+};
+
+int length(const Sequence& sequence) { return sequence.prompt + sequence.generated; }
+
+std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences,
+                                     const Schedule& schedule) {
+  std::vector<std::vector<Piece>> steps;
+  std::vector<int> done(sequences.size());
+  while (true) {
+    std::vector<Piece> step;
+    for (int seq = 0; seq < std::ssize(sequences) && std::ssize(step) < schedule.concurrency;
+         ++seq) {
+      const Sequence& sequence = sequences[seq];
+      const int start = done[seq];
+      if (start == length(sequence)) continue;
+      const bool generating = start >= sequence.prompt;
+      const int rows = generating ? std::min(schedule.replay, length(sequence) - start)
+                                  : std::min(schedule.chunk, sequence.prompt - start);
+      step.push_back({seq, start, rows, generating});
+      done[seq] += rows;
+      if (schedule.staggered && start == 0) break;
+    }
+    if (step.empty()) return steps;
+    std::ranges::stable_partition(step, &Piece::generating);
+    steps.push_back(std::move(step));
+  }
+}
+
+// Which outputs are collected, and where each lies in the result.
+class Selection {
+ public:
+  Selection(std::span<const Sequence> sequences, int judge_every) : sequences_(sequences) {
+    constexpr int kMaxWholeTokens = 4000;
+    for (int seq = 0; seq < std::ssize(sequences); ++seq) {
+      const Sequence& sequence = sequences[seq];
+      index_.emplace_back(length(sequence), -1);
+      for (int position = 0; position < length(sequence); ++position) {
+        const bool judged = position <= kPageTokens + 1 || position >= sequence.prompt - 2 ||
+                            position % judge_every == 0;
+        if (!judged && length(sequence) > kMaxWholeTokens) continue;
+        if (judged) judged_.push_back(size());
+        index_[seq][position] = size();
+        places_.emplace_back(seq, position);
+      }
+    }
+  }
+
+  int size() const { return static_cast<int>(places_.size()); }
+  // Negative for a row that is not collected.
+  int index(int seq, int position) const { return index_[seq][position]; }
+  const std::vector<int>& judged() const { return judged_; }
+  bool is_judged(int index) const { return std::ranges::binary_search(judged_, index); }
+
+  std::string name(int index) const {
+    const auto [seq, position] = places_[index];
+    return str("s{}@{}{}", seq, position, position >= sequences_[seq].prompt ? "g" : "");
+  }
+
+ private:
+  std::span<const Sequence> sequences_;
+  std::vector<std::vector<int>> index_;
+  std::vector<std::pair<int, int>> places_;
+  std::vector<int> judged_;
+};
+
+// Inputs are windows onto one random tape on the device, so long contexts cost the host nothing.
+class Tape {
+ public:
+  explicit Tape(Rig& rig) : device_(rig.device()) {
+    static const Grid kValues = random_grid(7, DType::kBF16, 1, kPeriod + kMaxStride);
+    values_ = rig.array<uint16_t>(kValues.cols());
+    device_.copy(values_, kValues.row(0), kValues.row_bytes());
+  }
+
+  // Fills `x` with a sequence's inputs from position `start` on.
+  void write(const Tensor& x, int seq, int start) const {
+    PLAIT_CHECK(x.stride <= kMaxStride);
+    for (int row = 0; row < x.rows;) {
+      const int64_t offset = (random_below(3, seq, kPeriod) + (start + row) * x.stride) % kPeriod;
+      const int64_t rows = std::min<int64_t>(x.rows - row, ceil_div(kPeriod - offset, x.stride));
+      device_.copy(x.row<void>(row), values_ + offset, rows * x.stride * sizeof(uint16_t));
+      row += static_cast<int>(rows);
+    }
+  }
+
+ private:
+  static constexpr int kPeriod = 2'000'003;  // A prime.
+  static constexpr int kMaxStride = 32768;
+
+  Device& device_;
+  uint16_t* values_;
+};
+
+class Runner {
+ public:
+  Runner(Rig& rig, const Mixer& mixer, std::span<const Sequence> sequences,
+         const Selection& selection, bool is_judge)
+      : rig_(rig),
+        mixer_(mixer),
+        sequences_(sequences),
+        selection_(selection),
+        call_(mixer.load(rig)),
+        tape_(rig),
+        paged_(mixer.decls[mixer.own[0]].kind == StateKind::kPaged),
+        is_judge_(is_judge) {}
+
+  Grid run(const Schedule& schedule) {
+    const int state_blocks = StateLayout(mixer_.decls).state_blocks();
+    StageSize size{.slots = static_cast<int>(sequences_.size()) + 2, .blocks = 3};
+    for (const Sequence& sequence : sequences_) {
+      size.max_tokens = std::max(size.max_tokens, length(sequence) + 1);
+      size.blocks += state_blocks + (paged_ ? ceil_div(length(sequence), kPageTokens) : 0);
+    }
+    Stage stage(rig_, size, mixer_.decls);
+    Grid result(DType::kBF16, selection_.size(), mixer_.output_cols);
+    for (const std::vector<Piece>& step : plan(sequences_, schedule)) {
+      const auto decodes = [](const Piece& piece) { return piece.generating && piece.rows == 1; };
+      const bool padded = schedule.padded && std::ranges::all_of(step, decodes);
+      run_step(stage, step, padded ? 3 : 0, result);
+    }
+    stage.expect_only_written(mixer_.own);
+    return result;
+  }
+
+ private:
+  void describe(Stage& stage, const Piece& piece) const {
+    const int slot = static_cast<int>(sequences_.size()) - piece.seq;
+    const int end = piece.start + piece.rows;
+    if (piece.start == 0) stage.give_state_blocks(slot);
+    if (paged_) stage.give_pages(slot, end);
+    if (piece.generating) {
+      stage.writer().add_generating(slot, piece.rows, true);
+    } else {
+      stage.writer().add_prompt(slot, piece.start, piece.rows, end == sequences_[piece.seq].prompt);
+    }
+  }
+
+  void run_step(Stage& stage, std::span<const Piece> step, int padding, Grid& result) {
+    for (const Piece& piece : step) describe(stage, piece);
+    const int real_rows = stage.writer().shape().rows;
+    const int rows = real_rows + padding;
+    const DeviceGrid x(rig_, DType::kBF16, rows, mixer_.input_cols);
+    const DeviceGrid out(rig_, DType::kBF16, rows, mixer_.output_cols);
+    std::vector<int> places;
+    for (const Piece& piece : step) {
+      const Tensor part = x.tensor().row_range(static_cast<int>(places.size()), piece.rows);
+      if (!piece.generating && sequences_[piece.seq].zero_prompt) {
+        rig_.device().fill(part.data, 0, part.rows * part.stride * sizeof(uint16_t));
+      } else {
+        tape_.write(part, piece.seq, piece.start);
+      }
+      for (int i = 0; i < piece.rows; ++i) {
+        places.push_back(selection_.index(piece.seq, piece.start + i));
+      }
+    }
+    tape_.write(x.tensor().row_range(real_rows, padding), -1, 0);
+    std::vector<int> wanted;
+    for (int row = 0; row < rows; ++row) {
+      if (row >= real_rows || (is_judge_ ? selection_.is_judged(places[row]) : places[row] >= 0)) {
+        wanted.push_back(row);
+      }
+    }
+
+    constexpr int kMaxWatchedRows = 100;
+    const auto inputs = [&] {
+      const int watched = std::min(rows, kMaxWatchedRows);
+      return rig_.download(x.tensor().data, DType::kBF16, watched,
+                           static_cast<int>(x.tensor().stride));
+    };
+    const Grid before = inputs();
+    stage.run_step([&] { call_({stage, x.tensor(), out.tensor(), wanted}); }, padding,
+                   padding > 0 ? Launch::kFromGraph : Launch::kDirect);
+    expect_same_bits(inputs(), before, "The inputs changed");
+    collect(out, places, result);
+  }
+
+  void collect(const DeviceGrid& out, std::span<const int> places, Grid& result) const {
+    if (std::ranges::min(places) < 0) {
+      for (size_t row = 0; row < places.size(); ++row) {
+        if (places[row] < 0) continue;
+        rig_.download(result.row(places[row]), out.tensor().row<void>(row), result.row_bytes());
+      }
+      return;
+    }
+    const Grid values = out.read("out");
+    std::vector<int> padding;
+    for (int row = 0; row < values.rows(); ++row) {
+      if (row >= std::ssize(places)) {
+        padding.push_back(row);
+      } else {
+        std::memcpy(result.row(places[row]), values.row(row), result.row_bytes());
+      }
+    }
+    if (padding.empty()) return;
+    const Grid zeros =
+        random_grid(0, DType::kBF16, static_cast<int>(padding.size()), values.cols(), 0);
+    expect_close(values.pick(padding), zeros, {}, "Padding rows");
+  }
+
+  Rig& rig_;
+  const Mixer& mixer_;
+  std::span<const Sequence> sequences_;
+  const Selection& selection_;
+  Mixer::Call call_;
+  Tape tape_;
+  bool paged_;
+  bool is_judge_;
+};
+
+}  // namespace
+
+Scenario page_edges() {
+  return {{{1, 20}, {63, 6}, {64, 5}, {700, 9}, {65, 4}},
+          {{.name = "alone, with whole prompts", .concurrency = 1},
+           {.name = "staggered and padded, in chunks of 64",
+            .chunk = 64,
+            .staggered = true,
+            .padded = true},
+           {.name = "together, in chunks of 192, replaying 3", .chunk = 192, .replay = 3},
+           {.name = "together, in chunks of 448, replaying all",
+            .chunk = 448,
+            .replay = Schedule::kAll}}};
+}
+
+Scenario crowd() {
+  Scenario scenario{
+      .schedules = {{.name = "together"},
+                    {.name = "seven at a time, padded", .concurrency = 7, .padded = true}}};
+  for (int seq = 0; seq < 140; ++seq) {
+    int generated = 0;
+    for (const int survivors : {1, 3, 9, 17, 33, 65, 140}) generated += seq < survivors ? 1 : 0;
+    scenario.sequences.push_back({seq % 10 == 0 ? 300 - 2 * seq : 1 + seq % 13, generated});
+  }
+  return scenario;
+}
+
+Scenario long_context(int tokens) {
+  // The shorter ones cross a power of two while they generate.
+  const int quarter = static_cast<int>(std::bit_floor(static_cast<unsigned>(tokens / 4)));
+  return {{{tokens, 3}, {quarter - 4, 8}, {250, 70}},
+          {{.name = "together"},
+           {.name = "alone, in chunks of 1984, replaying all",
+            .chunk = 1984,
+            .replay = Schedule::kAll,
+            .concurrency = 1}}};
+}
+
+void check_mixer(Rig& rig, const Mixer& mixer, const Scenario& scenario) {
+  const Selection selection(scenario.sequences, mixer.judge_every);
+  const auto expected = on_reference([&](Rig& judge) {
+    Runner runner(judge, mixer, scenario.sequences, selection, true);
+    const Schedule plain{.chunk = 1024, .replay = Schedule::kAll};
+    return std::vector{runner.run(plain).pick(selection.judged())};
+  });
+
+  SCOPED_TRACE("Row s2@65g is sequence 2 at position 65, which was generated.");
+  Runner runner(rig, mixer, scenario.sequences, selection, false);
+  const Schedule& first = scenario.schedules[0];
+  const Grid result = runner.run(first);
+  expect_close(result.pick(selection.judged()), expected[0], mixer.tolerance,
+               "out, " + first.name + ", against the reference",
+               [&](int row) { return selection.name(selection.judged()[row]); });
+  for (const Schedule& schedule : std::span(scenario.schedules).subspan(1)) {
+    expect_same_bits(runner.run(schedule), result,
+                     str("Bits '{}' against '{}'", schedule.name, first.name),
+                     [&](int row) { return selection.name(row); });
+  }
+}
+
+}  // namespace plait::conformance

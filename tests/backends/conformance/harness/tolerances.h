@@ -1,0 +1,49 @@
+// The error that each op's contract allows, from the arithmetic that it names. BF16 values are at
+// most 2⁻⁷ of themselves apart, E4M3 values 2⁻³, and FP32 values 2⁻²³.
+#pragma once
+
+#include <cmath>
+
+#include "backends/conformance/harness/compare.h"
+#include "ops/weights.h"
+
+namespace plait::conformance {
+
+// A few dozen FP32 operations, or a sum of like-signed terms in a tree, with exp and rsqrt good to
+// a few units in the last place.
+inline constexpr Tolerance kScalarMath{.mean = 0x1p-18, .peak = 0x1p-16};
+
+// A product with exact inputs. Each of K additions may lose a unit in the last place, since tensor
+// cores truncate. Hopper's FP8 ones keep only 13 fraction bits within a group of 128 terms, whose
+// errors have random signs: √128 · 2⁻¹³ ≈ 2⁻⁹·⁵.
+inline Tolerance product_tolerance(const MatrixShape& shape, bool short_fp8_sums) {
+  const double sum = (shape.cols + 64) * 0x1p-23;
+  Tolerance result{.mean = sum / 8, .peak = sum};
+  if (shape.format == WeightFormat::kFP8Block && short_fp8_sums) {
+    result = result + Tolerance{.mean = 0x1p-9, .peak = 0x1p-6};
+  }
+  // A gate multiplies two such sums, and its results are smaller than either.
+  return shape.gated ? result * 4 + kScalarMath : result;
+}
+
+// What a product adds to that when its inputs have an error δ before they are rounded for it. With
+// values a step s apart, one input in s / δ lands on the wrong neighbour, so the error becomes
+// √(δ·s). One large input among few can move an output by a multiple of s, however small δ is.
+inline Tolerance carried_into(const MatrixShape& shape, const Tolerance& inputs) {
+  const bool fp8 = shape.format == WeightFormat::kFP8Block;
+  const double mean = inputs.mean + std::sqrt(inputs.mean * (fp8 ? 0x1p-3 : 0x1p-7));
+  return {.mean = shape.gated ? 2 * mean : mean, .peak = fp8 ? 0x1p-2 : 0x1p-5};
+}
+
+// Probabilities are each off by up to half a BF16 step. An element of q or k that rounds the other
+// way moves a score by up to about 2⁻⁵.
+inline constexpr Tolerance kAttention{.mean = 0x1p-8, .peak = 0x1p-5};
+
+// The chunked form rounds about eight operands to BF16 in a row, each by 2⁻⁹ on average. A head's
+// output can nearly cancel before it is normalised, so the size is taken across rows.
+inline constexpr Tolerance kChunkedDelta{.mean = 0x1p-7, .peak = 0x1p-3, .across_rows = true};
+
+// The recurrence is FP32 but for the convolution's output: √(2⁻¹⁸ · 2⁻⁷) by the rule above.
+inline constexpr Tolerance kRecurrentDelta{.mean = 0x1p-12, .peak = 0x1p-5, .across_rows = true};
+
+}  // namespace plait::conformance

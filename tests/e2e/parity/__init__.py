@@ -1,0 +1,1 @@
+"""Holding the server's logprobs against transformers'."""

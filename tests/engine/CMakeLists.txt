@@ -1,0 +1,1 @@
+plait_test(engine DEPS engine models trace cpu cuda)

@@ -1,0 +1,135 @@
+#include "engine/rig.h"
+
+#include <bit>
+#include <utility>
+
+#include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
+#include "base/format.h"
+#include "base/hash.h"
+#include "models/load.h"
+#include "support/paths.h"
+
+namespace plait::test {
+namespace {
+
+constexpr std::string_view kHybridMoeFp8 = R"({
+  "architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe",
+  "text_config": {
+    "model_type": "qwen3_5_moe_text", "vocab_size": 1003, "max_position_embeddings": 2048,
+    "hidden_size": 256, "hidden_act": "silu", "rms_norm_eps": 1e-6, "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "attn_output_gate": true,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000, "partial_rotary_factor": 0.25},
+    "linear_conv_kernel_dim": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128, "tie_word_embeddings": false},
+  "quantization_config": {
+    "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": ["lm_head", "mlp.gate", "shared_expert_gate", "in_proj_a", "in_proj_b"]}
+})";
+
+constexpr std::string_view kDenseBf16 = R"({
+  "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 1003,
+  "max_position_embeddings": 2048, "hidden_size": 192, "intermediate_size": 320,
+  "hidden_act": "silu", "rms_norm_eps": 1e-5, "num_hidden_layers": 2, "num_attention_heads": 3,
+  "num_key_value_heads": 1, "head_dim": 64, "rope_theta": 10000, "tie_word_embeddings": false
+})";
+
+bool is_cuda(Target target) { return target == Target::kCuda || target == Target::kCudaPortable; }
+
+std::unique_ptr<Backend> open_backend([[maybe_unused]] Target target, int threads) {
+#ifdef PLAIT_WITH_CUDA
+  if (is_cuda(target)) return cuda::make_backend({.portable = target == Target::kCudaPortable});
+#endif
+  return cpu::make_backend({.threads = threads});
+}
+
+bool same_bits(const TokenLogprob& a, const TokenLogprob& b) {
+  return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b);
+}
+
+std::string first_difference(std::string_view what, const std::vector<TokenScore>& a,
+                             const std::vector<TokenScore>& b) {
+  if (a.size() != b.size()) return str("{} {}s against {}", a.size(), what, b.size());
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (same_bits(a[i].actual, b[i].actual) && a[i].rank == b[i].rank &&
+        std::equal(a[i].top, a[i].top + a[i].top_count, b[i].top, b[i].top + b[i].top_count, same_bits)) {
+      continue;
+    }
+    return str("{} {}: token {} at {} against token {} at {}", what, i, a[i].actual.token,
+               a[i].actual.logprob, b[i].actual.token, b[i].actual.logprob);
+  }
+  return {};
+}
+
+}  // namespace
+
+std::optional<std::string> why_unavailable(Target target) {
+  if (!is_cuda(target)) return std::nullopt;
+#ifdef PLAIT_WITH_CUDA
+  return cuda::unavailable_reason();
+#else
+  return "This build has no CUDA.";
+#endif
+}
+
+Rig::Rig(Target target, TinyModel tiny, int threads)
+    : inner(open_backend(target, threads)), backend(*inner) {
+  backend.device().pose_as_gpu = target == Target::kCpuAsGpu;
+  const TempDir folder;
+  folder.write("config.json", tiny == TinyModel::kDenseBf16 ? kDenseBf16 : kHybridMoeFp8);
+  model = load_model({.folder = folder.path(), .format = LoadFormat::kDummy}, *inner);
+}
+
+std::string first_difference(const Transcript& a, const Transcript& b) {
+  if (a.error != b.error) return str("error '{}' against '{}'", a.error, b.error);
+  std::string found = first_difference("prompt score", a.prompt_scores, b.prompt_scores);
+  if (found.empty()) found = first_difference("score", a.scores, b.scores);
+  if (found.empty() && a.tokens != b.tokens) found = "the tokens";
+  if (found.empty() && a.finish != b.finish) found = "the finish reason";
+  return found;
+}
+
+Request random_request(int prompt_tokens, int max_tokens, const SamplingParams& sampling) {
+  Request request{.sampling = sampling, .max_tokens = max_tokens};
+  const uint64_t key = keyed_bits(prompt_tokens, sampling.seed.value_or(0));
+  for (int i = 0; i < prompt_tokens; ++i) {
+    request.prompt.push_back(static_cast<int32_t>(keyed_bits(key, i) % kVocabulary));
+  }
+  return request;
+}
+
+std::future<Transcript> record(Request& request) {
+  const auto promise = std::make_shared<std::promise<Transcript>>();
+  request.on_output = [promise, own = std::move(request.on_output),
+                       seen = Transcript()](const Output& output) mutable {
+    if (own) own(output);
+    if (output.token) seen.tokens.push_back(*output.token);
+    if (output.score != nullptr) seen.scores.push_back(*output.score);
+    seen.prompt_scores.insert(seen.prompt_scores.end(), output.prompt_scores.begin(),
+                              output.prompt_scores.end());
+    if (!output.finish) return;
+    seen.finish = *output.finish;
+    seen.error = output.error;
+    promise->set_value(seen);
+  };
+  return promise->get_future();
+}
+
+std::vector<Transcript> run_together(Engine& engine, std::vector<Request> requests) {
+  std::vector<std::future<Transcript>> futures(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) futures[i] = record(requests[i]);
+  engine.submit_all(std::move(requests));
+  std::vector<Transcript> transcripts(futures.size());
+  for (size_t i = 0; i < futures.size(); ++i) transcripts[i] = futures[i].get();
+  return transcripts;
+}
+
+Transcript run_alone(Engine& engine, const Request& request) {
+  return run_together(engine, {request}).front();
+}
+
+}  // namespace plait::test

@@ -1,0 +1,170 @@
+// The exactness promise: a request's tokens and logprobs have the same bits however it is served.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "engine/rig.h"
+
+namespace plait::test {
+namespace {
+
+// Prompts end around page boundaries, and answers cross them.
+std::vector<Request> cast() {
+  return {
+      random_request(1, 140, {.seed = 1, .logprobs = 3}),
+      random_request(63, 135, {.temperature = 0, .logprobs = 20, .prompt_logprobs = 2}),
+      random_request(64, 70, {.top_k = 20, .top_p = 0.95F, .seed = 3, .logprobs = 0}),
+      random_request(65, 130, {.temperature = 0.7F, .min_p = 0.05F, .seed = 4}),
+      random_request(130, 0, {.prompt_logprobs = 1}),
+      random_request(190, 70, {.top_p = 0.8F, .seed = 6, .logprobs = 1, .prompt_logprobs = 0}),
+      random_request(1020, 10, {.seed = 7, .logprobs = 5, .prompt_logprobs = 1}),
+  };
+}
+
+constexpr int kLongest = 1030;
+constexpr EngineOptions kRoomy{
+    .max_model_len = kLongest, .max_num_seqs = 8, .max_num_batched_tokens = 2048};
+
+using Setting = std::tuple<Target, TinyModel>;
+
+class SameBits : public testing::TestWithParam<Setting> {
+ protected:
+  void SetUp() override {
+    if (const auto reason = why_unavailable(target())) GTEST_SKIP() << *reason;
+    rig_.emplace(target(), std::get<TinyModel>(GetParam()));
+  }
+
+  static Target target() { return std::get<Target>(GetParam()); }
+
+  // Each request by itself, in one chunk, without graphs.
+  const std::vector<Transcript>& alone() {
+    static std::map<Setting, std::vector<Transcript>> known;
+    std::vector<Transcript>& transcripts = known[GetParam()];
+    if (transcripts.empty()) {
+      Engine engine(rig_->backend, *rig_->model,
+                    {.max_num_seqs = 1, .max_num_batched_tokens = 1024, .enforce_eager = true});
+      for (const Request& request : cast()) transcripts.push_back(run_alone(engine, request));
+    }
+    return transcripts;
+  }
+
+  // Runs the cast together, with `extras` ahead of it.
+  EngineStats expect_same(const EngineOptions& options, std::vector<Request> extras = {}) {
+    const std::vector<Transcript>& expected = alone();
+    const size_t first = extras.size();
+    for (const Request& request : cast()) extras.push_back(request);
+    Engine engine(rig_->backend, *rig_->model, options);
+    EXPECT_EQ(engine.memory().graphs > 0, target() != Target::kCpu && !options.enforce_eager);
+    const std::vector<Transcript> got = run_together(engine, extras);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      EXPECT_EQ(first_difference(got[first + i], expected[i]), "") << "request " << i;
+    }
+    return engine.stats();
+  }
+
+  std::optional<Rig> rig_;
+};
+
+// Equal garbage would pass all the other tests.
+TEST_P(SameBits, TheAnswersAreWorthComparing) {
+  const std::vector<Request> requests = cast();
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const Request& request = requests[i];
+    const Transcript& answer = alone()[i];
+    ASSERT_EQ(answer.error, "");
+    ASSERT_EQ(answer.tokens.size(), *request.max_tokens);
+    ASSERT_EQ(answer.scores.size(), request.sampling.logprobs ? answer.tokens.size() : 0);
+    ASSERT_EQ(answer.prompt_scores.size(),
+              request.sampling.prompt_logprobs ? request.prompt.size() - 1 : 0);
+    std::set<float> logprobs;
+    const auto expect_scored = [&](const std::vector<TokenScore>& scores, const int32_t* token) {
+      for (const TokenScore& score : scores) {
+        ASSERT_EQ(score.actual.token, *token++);
+        ASSERT_TRUE(std::isfinite(score.actual.logprob));
+        logprobs.insert(score.actual.logprob);
+      }
+    };
+    expect_scored(answer.scores, answer.tokens.data());
+    expect_scored(answer.prompt_scores, request.prompt.data() + 1);
+    EXPECT_GE(logprobs.size(), (answer.scores.size() + answer.prompt_scores.size()) * 9 / 10);
+  }
+}
+
+TEST_P(SameBits, OneAfterAnother) {
+  EngineOptions options = kRoomy;
+  options.max_num_seqs = 1;
+  expect_same(options);
+}
+
+TEST_P(SameBits, Together) { expect_same(kRoomy); }
+
+TEST_P(SameBits, TogetherWithoutGraphs) {
+  EngineOptions options = kRoomy;
+  options.enforce_eager = true;
+  expect_same(options);
+}
+
+// The crowd thins out step by step, so the cast meets every size of batch.
+TEST_P(SameBits, InACrowd) {
+  constexpr int kCrowd = 140;
+  std::vector<Request> crowd(kCrowd);
+  for (int i = 0; i < kCrowd; ++i) crowd[i] = random_request(1 + i % 5, 3 + 120 / (i + 4), {.seed = i});
+  EngineOptions options = kRoomy;
+  options.max_num_seqs = kCrowd + 8;
+  expect_same(options, crowd);
+}
+
+TEST_P(SameBits, AtOtherChunkSizes) {
+  for (const int rows : {72, 200}) {
+    SCOPED_TRACE(rows);
+    EngineOptions options = kRoomy;
+    options.max_num_batched_tokens = rows;
+    expect_same(options);
+  }
+}
+
+TEST_P(SameBits, UnderPreemption) {
+  const int state_blocks = rig_->model->state_layout().state_blocks();
+  EngineOptions options = kRoomy;
+  options.max_num_batched_tokens = 100;  // Replays then take more than one step.
+  // Two long answers grow to fill the cache, and push out the cast, who are younger.
+  options.num_gpu_blocks_override = 17 + 6 * state_blocks;
+  const EngineStats stats = expect_same(
+      options, {random_request(60, 300, {.seed = 1}), random_request(62, 300, {.seed = 2})});
+  EXPECT_GT(stats.preemptions, 0);
+}
+
+using SameBitsOnTheCpu = SameBits;
+
+TEST_P(SameBitsOnTheCpu, WithMoreThreads) {
+  alone();
+  rig_.emplace(target(), std::get<TinyModel>(GetParam()), 3);
+  expect_same(kRoomy);
+}
+
+std::string name_of(const testing::TestParamInfo<Setting>& info) {
+  constexpr std::array kTargets{"cpu", "cpu_as_gpu", "cuda", "portable"};
+  constexpr std::array kModels{"hybrid_moe_fp8", "dense_bf16"};
+  const auto [target, model] = info.param;
+  return std::string(kTargets[static_cast<int>(target)]) + "_" + kModels[static_cast<int>(model)];
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , SameBits,
+    testing::Combine(testing::Values(Target::kCpu, Target::kCpuAsGpu, Target::kCuda,
+                                     Target::kCudaPortable),
+                     testing::Values(TinyModel::kHybridMoeFp8, TinyModel::kDenseBf16)),
+    name_of);
+
+INSTANTIATE_TEST_SUITE_P(
+    , SameBitsOnTheCpu,
+    testing::Combine(testing::Values(Target::kCpu),
+                     testing::Values(TinyModel::kHybridMoeFp8, TinyModel::kDenseBf16)),
+    name_of);
+
+}  // namespace
+}  // namespace plait::test

@@ -1,0 +1,1 @@
+plait_test(scheduler DEPS scheduler)

@@ -1,0 +1,1 @@
+plait_test(sim OPTIMIZE DEPS scheduler)

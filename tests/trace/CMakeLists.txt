@@ -1,0 +1,1 @@
+plait_test(trace DEPS trace reference)
