@@ -23,10 +23,10 @@ Workload parse_workload(const std::string& text) {
     const auto [rest, error] = std::from_chars(next, end, number);
     const bool ends_well = &number == &numbers.back() ? rest == end : *rest == ':';
     if (error != std::errc() || number < 1 || !ends_well) {
-      throw ConfigError(
-          str("--workload '{}' is not STREAMS:IN:OUT. Give three positive numbers: the streams, and "
-              "each one's input and output tokens, as in 32:512:256.",
-              text));
+      throw ConfigError(str(
+          "--workload '{}' is not STREAMS:IN:OUT. Give three positive numbers: the streams, and "
+          "each one's input and output tokens, as in 32:512:256.",
+          text));
     }
     next = rest + 1;
   }
@@ -35,7 +35,8 @@ Workload parse_workload(const std::string& text) {
 
 std::vector<Workload> chosen_workloads(const BenchOptions& options, const Device& device) {
   std::vector<Workload> workloads(options.workloads.size());
-  std::transform(options.workloads.begin(), options.workloads.end(), workloads.begin(), parse_workload);
+  std::transform(options.workloads.begin(), options.workloads.end(), workloads.begin(),
+                 parse_workload);
   if (!workloads.empty()) return workloads;
   if (device.is_host()) return {{1, 256, 64}};
   return {{1, 1024, 256}, {32, 512, 256}};
@@ -44,7 +45,8 @@ std::vector<Workload> chosen_workloads(const BenchOptions& options, const Device
 // A server's own options, with room for every stream unless a flag says otherwise.
 EngineOptions options_for(const Workload& workload, EngineOptions options, const Device& device,
                           const ModelInfo& model) {
-  const int seqs = options.max_num_seqs.value_or(std::max(default_max_num_seqs(device), workload.streams));
+  const int seqs =
+      options.max_num_seqs.value_or(std::max(default_max_num_seqs(device), workload.streams));
   if (seqs < workload.streams) {
     throw ConfigError(str("A workload of {} streams does not fit in --max-num-seqs {}. Raise it.",
                           workload.streams, seqs));
@@ -52,9 +54,10 @@ EngineOptions options_for(const Workload& workload, EngineOptions options, const
   if (seqs == workload.streams) options.max_num_seqs = seqs;
   const int64_t length = int64_t{workload.input_tokens} + workload.output_tokens;
   if (const int longest = options.max_model_len.value_or(model.max_positions); length > longest) {
-    throw ConfigError(str("A workload of {} input and {} output tokens is beyond the context length "
-                          "of {}. Shorten it.",
-                          workload.input_tokens, workload.output_tokens, longest));
+    throw ConfigError(
+        str("A workload of {} input and {} output tokens is beyond the context length "
+            "of {}. Shorten it.",
+            workload.input_tokens, workload.output_tokens, longest));
   }
   check(options, model);
   return options;
@@ -78,7 +81,8 @@ int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_
   std::vector<bench::Subject> subjects;
   subjects.reserve(workloads.size());
   for (const Workload& workload : workloads) {
-    subjects.push_back({backend, model, options_for(workload, engine_options, device, model.info())});
+    subjects.push_back(
+        {backend, model, options_for(workload, engine_options, device, model.info())});
   }
 
   bench::DeviceLimits limits{device.is_host(), backend.measure_read_bytes_per_second()};
@@ -86,7 +90,8 @@ int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_
     limits.graph_overhead_seconds = bench::measure_graph_overhead_seconds(backend);
   }
   print(str("Model   {}: {}\nDevice  {} ({}), reading {:.1f} GB/s\n", model.info().architecture,
-            model.info().summary, device.name(), backend.name(), limits.read_bytes_per_second / 1e9));
+            model.info().summary, device.name(), backend.name(),
+            limits.read_bytes_per_second / 1e9));
 
   bool sound = true;
   for (size_t i = 0; i < workloads.size(); ++i) {

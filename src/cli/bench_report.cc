@@ -35,11 +35,13 @@ std::string decode_lines(const Workload& workload, const Timing& timing, const P
   const double paged = cost.paged_bytes / static_cast<double>(counts.context_tokens) * context;
   const double fixed = cost.fixed_bytes / counts.steps;
   const double floor_seconds = (weights + paged + fixed) / device.read_bytes_per_second;
-  return line("decode", str("{:.1f} tokens/s, {:.3f} ms a step; memory limit {:.1f} ({:.0f}% reached)",
-                            workload.streams / seconds, seconds * 1e3,
-                            workload.streams / floor_seconds, 100 * floor_seconds / seconds)) +
-         line("step bytes", str("{:.3f} GB of weights, {:.3f} GB of KV, {:.3f} GB of recurrent state",
-                                weights / 1e9, paged / 1e9, fixed / 1e9));
+  return line("decode",
+              str("{:.1f} tokens/s, {:.3f} ms a step; memory limit {:.1f} ({:.0f}% reached)",
+                  workload.streams / seconds, seconds * 1e3, workload.streams / floor_seconds,
+                  100 * floor_seconds / seconds)) +
+         line("step bytes",
+              str("{:.3f} GB of weights, {:.3f} GB of KV, {:.3f} GB of recurrent state",
+                  weights / 1e9, paged / 1e9, fixed / 1e9));
 }
 
 std::string idle_line(const Timing& timing, const DeviceLimits& device) {
@@ -48,7 +50,8 @@ std::string idle_line(const Timing& timing, const DeviceLimits& device) {
   const double overhead = device.graph_overhead_seconds.value_or(0);
   std::string text = str("{:.2f}% of a decode step: {:.1f} us between steps",
                          100 * (gap + overhead) / period, gap * 1e6);
-  if (device.graph_overhead_seconds) text += str(", {:.1f} us to start and end a graph", overhead * 1e6);
+  if (device.graph_overhead_seconds)
+    text += str(", {:.1f} us to start and end a graph", overhead * 1e6);
   return line(device.is_host ? "CPU idle" : "GPU idle", text);
 }
 
@@ -58,16 +61,19 @@ std::string op_line(const OpProfile& op, const PhaseProfile& phase, const Device
   return str("    {:>9.3f} {:>5.1f}% {:>6.0f} {:>9.1f} {:>8.1f} {:>5.0f}% {:>8.3f}  {}\n",
              op.seconds / phase.steps * 1e3, 100 * op.seconds / phase.total().seconds,
              calls / phase.steps, op.seconds / calls * 1e6, rate / 1e9,
-             100 * rate / device.read_bytes_per_second, op.cost.flops / op.seconds / 1e12, op.label);
+             100 * rate / device.read_bytes_per_second, op.cost.flops / op.seconds / 1e12,
+             op.label);
 }
 
-std::string phase_table(std::string_view name, const PhaseProfile& phase, const DeviceLimits& device) {
+std::string phase_table(std::string_view name, const PhaseProfile& phase,
+                        const DeviceLimits& device) {
   if (phase.steps == 0) return {};
   std::string text = str("  {} by op: the mean of {} step{} of {} rows\n", name, phase.steps,
                          phase.steps == 1 ? "" : "s", phase.rows / phase.steps);
   text += "      ms/step  share  calls   us/call     GB/s  limit  TFLOP/s  op\n";
   std::vector<OpProfile> ops = phase.ops;
-  std::sort(ops.begin(), ops.end(), [](const auto& a, const auto& b) { return a.seconds > b.seconds; });
+  std::sort(ops.begin(), ops.end(),
+            [](const auto& a, const auto& b) { return a.seconds > b.seconds; });
   for (const OpProfile& op : ops) text += op_line(op, phase, device);
   return text + op_line(phase.total(), phase, device);
 }
@@ -86,10 +92,11 @@ std::string report_inspection(const Inspection& inspection) {
   const ExpertUse& use = decoded ? profile.decode.experts : profile.prefill.experts;
   if (use.calls == 0) return text;
   const auto calls = static_cast<double>(use.calls);
-  return text + line("experts", str("{:.1f} of {} read per layer in {} (fewest {}); uniform "
-                                    "routing would read {:.1f}",
-                                    use.distinct / calls, use.experts,
-                                    decoded ? "decode" : "prefill", use.fewest, use.uniform / calls));
+  return text +
+         line("experts", str("{:.1f} of {} read per layer in {} (fewest {}); uniform "
+                             "routing would read {:.1f}",
+                             use.distinct / calls, use.experts, decoded ? "decode" : "prefill",
+                             use.fewest, use.uniform / calls));
 }
 
 std::string report_rates(const Workload& workload, const Timing& timing, const Profile& counts,
@@ -98,11 +105,13 @@ std::string report_rates(const Workload& workload, const Timing& timing, const P
   if (timing.steady_steps > 0 && counts.decode.steps > 0) {
     text += decode_lines(workload, timing, counts.decode, device) + idle_line(timing, device);
   } else if (workload.output_tokens > 1) {
-    text += line("decode", "not measured: the streams never all decoded in one step. Ask for more "
-                           "output tokens, or for fewer streams if the cache is full.");
+    text += line("decode",
+                 "not measured: the streams never all decoded in one step. Ask for more "
+                 "output tokens, or for fewer streams if the cache is full.");
   }
-  text += line("measured", str("{} run{}, with {} steady steps and {} preemptions in all", timing.runs,
-                               timing.runs == 1 ? "" : "s", timing.steady_steps, timing.preemptions));
+  text +=
+      line("measured", str("{} run{}, with {} steady steps and {} preemptions in all", timing.runs,
+                           timing.runs == 1 ? "" : "s", timing.steady_steps, timing.preemptions));
   return text + line("engine", str("started in {:.2f} s; {}", timing.startup_seconds,
                                    describe(timing.memory)));
 }
@@ -115,18 +124,23 @@ std::string report_profile(const Profile& profile, const DeviceLimits& device) {
 std::string report_method(const DeviceLimits& device, bool profiled) {
   std::string text =
       "Prompts are random. Sampling is at temperature 1, top-k 20 and top-p 0.95.\n"
-      "Prefill is timed until the last stream has its first token. Decode counts only steady steps,\n"
+      "Prefill is timed until the last stream has its first token. Decode counts only steady "
+      "steps,\n"
       "in which every stream decodes. Both use the host's clock.\n"
-      "A memory limit is the rate at which the measured bandwidth moves the weights that were used,\n"
+      "A memory limit is the rate at which the measured bandwidth moves the weights that were "
+      "used,\n"
       "the KV cache and the recurrent state (read and written), once a step.\n"
-      "Experts and activations come from a separate run of the prompts and the first steady steps.\n"
-      "Idle time runs from an event after one steady step to an event just before the next, and so\n"
+      "Experts and activations come from a separate run of the prompts and the first steady "
+      "steps.\n"
+      "Idle time runs from an event after one steady step to an event just before the next, and "
+      "so\n"
       "holds any wait for the host. Gaps between the kernels of a step are not seen.\n";
   if (device.graph_overhead_seconds) {
     text += "To it is added all that a graph of one tiny kernel takes between two such events.\n";
   }
   if (profiled && !device.is_host) {
-    text += "Profiled ops run between events, without graphs or overlap: each reads a few us long.\n";
+    text +=
+        "Profiled ops run between events, without graphs or overlap: each reads a few us long.\n";
   }
   return text;
 }

@@ -57,8 +57,8 @@ int64_t spare_bytes(const Device& device, const MemoryReport& report, double uti
   const int64_t allowed = share(report.device_bytes) - static_cast<int64_t>(report.weight_bytes);
   const int64_t present =
       device.is_host() ? share(free_bytes) : static_cast<int64_t>(free_bytes) - kDriverReserveBytes;
-  return std::max<int64_t>(
-      0, std::min(allowed, present) - static_cast<int64_t>(report.working_bytes));
+  return std::max<int64_t>(0,
+                           std::min(allowed, present) - static_cast<int64_t>(report.working_bytes));
 }
 
 }  // namespace
@@ -99,11 +99,11 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
   const auto block_bytes = static_cast<int64_t>(model.state_layout().block_bytes());
   const int64_t spare = spare_bytes(device, report, options.gpu_memory_utilization);
   const int64_t blocks_per_seq = limits.state_blocks + limits.pages();
-  const std::string budget = str(
-      "{} is left for it on {} ({}, with {} free) after {} of weights and {} of working memory",
-      format_bytes(spare), device.name(), format_bytes(report.device_bytes),
-      format_bytes(device.memory().free_bytes), format_bytes(report.weight_bytes),
-      format_bytes(report.working_bytes));
+  const std::string budget =
+      str("{} is left for it on {} ({}, with {} free) after {} of weights and {} of working memory",
+          format_bytes(spare), device.name(), format_bytes(report.device_bytes),
+          format_bytes(device.memory().free_bytes), format_bytes(report.weight_bytes),
+          format_bytes(report.working_bytes));
   const std::string more_memory =
       str("raise --gpu-memory-utilization (now {}), lower --max-num-batched-tokens (now {}) or "
           "--max-num-seqs (now {}), or free memory that other programs hold",
@@ -121,7 +121,8 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
           str("--num-gpu-blocks-override {} needs {} of cache, but {}. Lower it to {}, or {}.",
               blocks, format_bytes(blocks * block_bytes), budget, spare / block_bytes, cure));
     }
-    shortage = str("--num-gpu-blocks-override {} gives {}", blocks, format_bytes(blocks * block_bytes));
+    shortage =
+        str("--num-gpu-blocks-override {} gives {}", blocks, format_bytes(blocks * block_bytes));
     cure = "raise --num-gpu-blocks-override";
   }
 

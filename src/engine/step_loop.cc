@@ -75,7 +75,8 @@ void StepLoop::deliver(const Progress& progress) {
 
   const std::vector<TokenScore> prompt_scores = std::exchange(client.prompt_scores, {});
   Output output{.token = progress.token, .prompt_scores = prompt_scores};
-  if (progress.token && client.wants_logprobs) output.score = &results_.sample_scores[member.sample];
+  if (progress.token && client.wants_logprobs)
+    output.score = &results_.sample_scores[member.sample];
   if (progress.end == Progress::End::kStop) output.finish = FinishReason::kStop;
   if (progress.end == Progress::End::kLength) output.finish = FinishReason::kLength;
   client.on_output(output);

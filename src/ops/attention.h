@@ -3,8 +3,8 @@
 // For each row, at position p:
 //  1. If there are norms, each head of q and of k is normalised (ops/norm.h), without rounding.
 //  2. For i < rope.pairs, with φ = float(p) · rope.frequencies[i] in FP32, the pair
-//     (x[i], x[i + pairs]) of each head of q and k is rotated by φ and multiplied by rope.magnitude.
-//     Then q and k are rounded to BF16.
+//     (x[i], x[i + pairs]) of each head of q and k is rotated by φ and multiplied by
+//     rope.magnitude. Then q and k are rounded to BF16.
 //  3. k and v are stored at p.
 //  4. Query head h reads KV head h / (heads / kv_heads): o = softmax(scale · q·Kᵀ)·V over positions
 //     0..p. Probabilities may be rounded to BF16.

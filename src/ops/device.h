@@ -51,7 +51,7 @@ class Device {
 
   // Contents are undefined. Throws ConfigError when memory is short.
   virtual Buffer allocate(size_t bytes) = 0;
-  // Host memory that `copy` reaches without making the host wait.
+  // Host memory that ops can write to, and that `copy` reaches without making the host wait.
   virtual Buffer allocate_pinned(size_t bytes) = 0;
 
   // Queues a copy in any direction. With unpinned host memory, it is done with that on return.

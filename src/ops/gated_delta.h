@@ -2,7 +2,8 @@
 //
 // For each row t of a sequence, in order:
 //  1. y[c] = BF16(SiLU(Σ_j conv_weight[c][j] · qkv_{t-3+j}[c])); qkv is zero before position 0.
-//  2. y is all q, all k, then all v. For each key head, k ← k / sqrt(Σk² + 1e-6), and q likewise and
+//  2. y is all q, all k, then all v. For each key head, k ← k / sqrt(Σk² + 1e-6), and q likewise
+//  and
 //     then times key_dim^-½.
 //  3. For each value head h: β = sigmoid(b[h]), g = −exp(a_log[h]) · softplus(a[h] + dt_bias[h]).
 //  4. Value head h uses key head h / (value_heads / key_heads) and an FP32 matrix S [key_dim,
@@ -21,6 +22,7 @@
 namespace plait {
 
 inline constexpr int kConvTaps = 4;
+inline constexpr int kDeltaLogEntries = 7;
 
 struct GatedDeltaShape {
   int key_heads = 0;
@@ -38,10 +40,12 @@ struct GatedDeltaShape {
     return {.kind = StateKind::kRing, .unit_bytes = size_of(DType::kBF16) * kConvTaps * channels()};
   }
 
-  // A unit for each value head.
+  // A unit for each value head: S, then room to log some positions' (k, u, decay), so that a back
+  // end need not write all of S for every token.
   StateDecl matrices() const {
+    const int log_floats = kDeltaLogEntries * (key_dim + value_dim + 4);
     return {.kind = StateKind::kRecurrent,
-            .unit_bytes = sizeof(float) * key_dim * value_dim,
+            .unit_bytes = sizeof(float) * (key_dim * value_dim + log_floats),
             .units = value_heads};
   }
 };

@@ -9,8 +9,8 @@
 //     is always kept.
 //  4. The kept token with the largest z + gumbel_noise is taken, ties to the lower id.
 //
-// So a draw is a function of the logits, the key and the position. A NaN logit counts as −∞, and the
-// token is in range whatever the logits hold.
+// So a draw is a function of the logits, the key and the position. A NaN logit counts as −∞, and
+// the token is in range whatever the logits hold.
 #pragma once
 
 #include <cmath>
@@ -29,12 +29,13 @@ PLAIT_HOST_DEVICE inline float gumbel_noise(uint64_t key, int position, int toke
   return -logf(-logf(unit_interval(keyed_bits(keyed_bits(key, position), token))));
 }
 
-// Row i of the logits belongs to batch row batch.sample_rows[i]. Its token goes to tokens[i], and to
-// the slot's history at the next position, where the next step finds it. Padding rows are skipped.
+// Row i of the logits belongs to batch row batch.sample_rows[i]. Its token goes to tokens[i], and
+// to the slot's history at the next position, where the next step finds it. Padding rows are
+// skipped.
 struct SampleArgs {
   const Batch* batch = nullptr;
   Tensor logits;              // F32 [shape.samples, vocabulary], left as it is.
-  int32_t* tokens = nullptr;  // [shape.samples], on the device.
+  int32_t* tokens = nullptr;  // [shape.samples], on the device or pinned.
 };
 
 struct TokenLogprob {

@@ -60,9 +60,9 @@ size_t StepWriter::write(std::span<std::byte> out) const {
   const StepHeader header{static_cast<int32_t>(entries_.size()),
                           static_cast<int32_t>(patches_.size())};
   auto next = out.begin();
-  for (const auto piece : {std::as_bytes(std::span<const StepHeader>(&header, 1)),
-                           std::as_bytes(std::span(entries_)), std::as_bytes(std::span(patches_)),
-                           std::as_bytes(std::span(values_))}) {
+  for (const auto piece :
+       {std::as_bytes(std::span<const StepHeader>(&header, 1)), std::as_bytes(std::span(entries_)),
+        std::as_bytes(std::span(patches_)), std::as_bytes(std::span(values_))}) {
     next = std::copy(piece.begin(), piece.end(), next);
   }
   return bytes;
@@ -84,7 +84,8 @@ void begin_step_on_host(const BeginStepArgs& args) {
     const int start = entry.start == kAfterLastStep ? slots.lengths[entry.slot] : entry.start;
     batch.seqs[seq] = {entry.slot, start, row, entry.rows};
     for (int position = start; position < start + entry.rows; ++position) {
-      batch.rows[row++] = {entry.slot, position, padding ? 0 : slots.token(entry.slot, position), seq};
+      batch.rows[row++] = {entry.slot, position, padding ? 0 : slots.token(entry.slot, position),
+                           seq};
     }
     if (entry.sampled != 0) batch.sample_rows[sample++] = row - 1;
     if (!padding) slots.lengths[entry.slot] = start + entry.rows;

@@ -138,7 +138,8 @@ StepResults Runner::retire() {
                       .prompt_scores = {data_of<TokenScore>(place.prompt_scores), rows}};
   if (options_.timed) {
     results.seconds = events.end->seconds_since(*events.start);
-    if (retired_ > 0) results.gap_seconds = events.start->seconds_since(*events_of(retired_ - 1).end);
+    if (retired_ > 0)
+      results.gap_seconds = events.start->seconds_since(*events_of(retired_ - 1).end);
   }
   ++retired_;
   return results;

@@ -63,11 +63,13 @@ std::vector<float> ActivationCheck::read(const Tensor& tensor) {
   const size_t row_bytes = tensor.cols * size_of(tensor.dtype);
   std::vector<std::byte> bytes(rows * row_bytes);
   for (int i = 0; i < rows; ++i) {
-    device().copy(&bytes[i * row_bytes], tensor.row<void>((i + 1) * tensor.rows / rows - 1), row_bytes);
+    device().copy(&bytes[i * row_bytes], tensor.row<void>((i + 1) * tensor.rows / rows - 1),
+                  row_bytes);
   }
   device().synchronize();
   std::vector<float> values(static_cast<size_t>(rows) * tensor.cols);
-  for (size_t i = 0; i < values.size(); ++i) values[i] = load_as_float(bytes.data(), tensor.dtype, i);
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = load_as_float(bytes.data(), tensor.dtype, i);
   return values;
 }
 

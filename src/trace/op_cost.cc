@@ -28,7 +28,8 @@ std::string label_of(const Matrix& weight) {
 
 Cost mixture(const Tensor& x, int top_k, const ExpertBank& routed, const ExpertBank& shared) {
   Cost cost = moving(x, x);
-  cost.flops = top_k * (product_flops(*routed.gate_up, x.rows) + product_flops(*routed.down, x.rows));
+  cost.flops =
+      top_k * (product_flops(*routed.gate_up, x.rows) + product_flops(*routed.down, x.rows));
   if (shared.gate_up != nullptr) {
     cost += product(*shared.gate_up, x.rows);
     cost += product(*shared.down, x.rows);
@@ -95,7 +96,8 @@ OpCost cost_of(const AttentionArgs& args, std::span<const SeqInfo> seqs) {
   OpCost op{"attention", moving(args.q, args.out)};
   for (const SeqInfo& seq : seqs) {
     const double pairs = seq.rows * (seq.start + (seq.rows + 1) / 2.0);
-    op.cost.paged_bytes += static_cast<double>(args.shape.cache().unit_bytes) * (seq.start + seq.rows);
+    op.cost.paged_bytes +=
+        static_cast<double>(args.shape.cache().unit_bytes) * (seq.start + seq.rows);
     op.cost.flops += 4 * pairs * args.shape.heads * args.shape.head_dim;
   }
   return op;

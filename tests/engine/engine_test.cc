@@ -11,7 +11,8 @@
 namespace plait::test {
 namespace {
 
-constexpr EngineOptions kSmall{.max_model_len = 256, .max_num_seqs = 2, .max_num_batched_tokens = 64};
+constexpr EngineOptions kSmall{
+    .max_model_len = 256, .max_num_seqs = 2, .max_num_batched_tokens = 64};
 
 class EngineTest : public testing::Test {
  protected:
@@ -181,13 +182,15 @@ TEST_F(EngineTest, BadOptionsAreRefusedWithTheirFlag) {
 }
 
 TEST_F(EngineTest, AContextThatDoesNotFitIsRefusedOrFitted) {
-  EngineOptions options{.max_model_len = kMaxPositions, .max_num_seqs = 2, .max_num_batched_tokens = 64};
+  EngineOptions options{
+      .max_model_len = kMaxPositions, .max_num_seqs = 2, .max_num_batched_tokens = 64};
   const MemoryReport needs = start(options).memory();
   const size_t room =
       needs.weight_bytes + needs.working_bytes + 5 * rig_.model->state_layout().block_bytes();
   options.gpu_memory_utilization = 0.5;
   device().claimed_memory = {.total_bytes = 2 * room, .free_bytes = size_t{1} << 40};
-  expect_refusal(options, "Lower --max-model-len to 320, or raise --gpu-memory-utilization (now 0.5)");
+  expect_refusal(options,
+                 "Lower --max-model-len to 320, or raise --gpu-memory-utilization (now 0.5)");
 
   options.max_model_len.reset();
   EXPECT_EQ(start(options).limits().max_model_len, 320);

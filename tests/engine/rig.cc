@@ -56,7 +56,8 @@ std::string first_difference(std::string_view what, const std::vector<TokenScore
   if (a.size() != b.size()) return str("{} {}s against {}", a.size(), what, b.size());
   for (size_t i = 0; i < a.size(); ++i) {
     if (same_bits(a[i].actual, b[i].actual) && a[i].rank == b[i].rank &&
-        std::equal(a[i].top, a[i].top + a[i].top_count, b[i].top, b[i].top + b[i].top_count, same_bits)) {
+        std::equal(a[i].top, a[i].top + a[i].top_count, b[i].top, b[i].top + b[i].top_count,
+                   same_bits)) {
       continue;
     }
     return str("{} {}: token {} at {} against token {} at {}", what, i, a[i].actual.token,

@@ -112,7 +112,8 @@ TEST_P(SameBits, TogetherWithoutGraphs) {
 TEST_P(SameBits, InACrowd) {
   constexpr int kCrowd = 140;
   std::vector<Request> crowd(kCrowd);
-  for (int i = 0; i < kCrowd; ++i) crowd[i] = random_request(1 + i % 5, 3 + 120 / (i + 4), {.seed = i});
+  for (int i = 0; i < kCrowd; ++i)
+    crowd[i] = random_request(1 + i % 5, 3 + 120 / (i + 4), {.seed = i});
   EngineOptions options = kRoomy;
   options.max_num_seqs = kCrowd + 8;
   expect_same(options, crowd);
@@ -153,18 +154,18 @@ std::string name_of(const testing::TestParamInfo<Setting>& info) {
   return std::string(kTargets[static_cast<int>(target)]) + "_" + kModels[static_cast<int>(model)];
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    , SameBits,
-    testing::Combine(testing::Values(Target::kCpu, Target::kCpuAsGpu, Target::kCuda,
-                                     Target::kCudaPortable),
-                     testing::Values(TinyModel::kHybridMoeFp8, TinyModel::kDenseBf16)),
-    name_of);
+INSTANTIATE_TEST_SUITE_P(, SameBits,
+                         testing::Combine(testing::Values(Target::kCpu, Target::kCpuAsGpu,
+                                                          Target::kCuda, Target::kCudaPortable),
+                                          testing::Values(TinyModel::kHybridMoeFp8,
+                                                          TinyModel::kDenseBf16)),
+                         name_of);
 
-INSTANTIATE_TEST_SUITE_P(
-    , SameBitsOnTheCpu,
-    testing::Combine(testing::Values(Target::kCpu),
-                     testing::Values(TinyModel::kHybridMoeFp8, TinyModel::kDenseBf16)),
-    name_of);
+INSTANTIATE_TEST_SUITE_P(, SameBitsOnTheCpu,
+                         testing::Combine(testing::Values(Target::kCpu),
+                                          testing::Values(TinyModel::kHybridMoeFp8,
+                                                          TinyModel::kDenseBf16)),
+                         name_of);
 
 }  // namespace
 }  // namespace plait::test

@@ -132,7 +132,8 @@ TEST_F(SchedulerTest, SteadyDecodingPatchesNothingWithinAPage) {
     plan();
     std::vector<std::byte> bytes(limits_.descriptor_bytes());
     const size_t patches = position == kPageTokens ? 1 : 0;
-    EXPECT_EQ(in_flight_.back().descriptor.write(bytes), StepWriter::bytes_for(1, patches, patches));
+    EXPECT_EQ(in_flight_.back().descriptor.write(bytes),
+              StepWriter::bytes_for(1, patches, patches));
     commit();
   }
 }

@@ -61,7 +61,8 @@ StepOutcome FakeDevice::run(const StepPlan& plan) {
   std::vector<RowInfo> rows(shape.rows);
   std::vector<SeqInfo> seqs(shape.seqs);
   std::vector<int32_t> sample_rows(shape.samples);
-  const Batch batch{shape, plan.descriptor.prompts(), rows.data(), seqs.data(), sample_rows.data(), slots_};
+  const Batch batch{shape,       plan.descriptor.prompts(), rows.data(),
+                    seqs.data(), sample_rows.data(),        slots_};
   begin_step_on_host({reinterpret_cast<const StepHeader*>(descriptor.data()), &batch});
 
   StepOutcome outcome;

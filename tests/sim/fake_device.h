@@ -1,5 +1,5 @@
-// A device for the simulation. It reads real descriptors into real slot tables, and its "model" is a
-// hash of all that a sequence's blocks hold. So any wrong page, state, token or row kind changes
+// A device for the simulation. It reads real descriptors into real slot tables, and its "model" is
+// a hash of all that a sequence's blocks hold. So any wrong page, state, token or row kind changes
 // what is drawn.
 #pragma once
 

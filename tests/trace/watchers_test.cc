@@ -48,7 +48,8 @@ class Watchers : public testing::Test {
     std::array<RowInfo, kRows> rows{};
     std::array<SeqInfo, kRows> seqs{};
     std::array<int32_t, kRows> sample_rows{};
-    const Batch batch{{kRows, kRows, kRows, kRows, kRows}, {}, rows.data(), seqs.data(), sample_rows.data()};
+    const Batch batch{
+        {kRows, kRows, kRows, kRows, kRows}, {}, rows.data(), seqs.data(), sample_rows.data()};
     backend.begin_step({&all_padding, &batch});
     backend.moe({.x = Tensor::dense(x.data(), DType::kBF16, kRows, kWidth),
                  .norm = {gains.data(), 1e-6F},

@@ -29,9 +29,10 @@ class CudaEvent final : public Event {
     // Inside a capture, a plain record would only order nodes and keep no time.
     cudaStreamCaptureStatus status{};
     check(cudaStreamIsCapturing(queue_.stream(), &status));
-    check(cudaEventRecordWithFlags(
-        event_, queue_.stream(),
-        status == cudaStreamCaptureStatusActive ? cudaEventRecordExternal : cudaEventRecordDefault));
+    check(cudaEventRecordWithFlags(event_, queue_.stream(),
+                                   status == cudaStreamCaptureStatusActive
+                                       ? cudaEventRecordExternal
+                                       : cudaEventRecordDefault));
     queue_.barrier();
   }
 
@@ -46,7 +47,8 @@ class CudaEvent final : public Event {
 
   double seconds_since(const Event& earlier) const override {
     float milliseconds = 0;
-    check(cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(earlier).event_, event_));
+    check(
+        cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(earlier).event_, event_));
     return milliseconds * 1e-3;
   }
 
@@ -114,8 +116,7 @@ void CudaDevice::copy(void* to, const void* from, size_t bytes) {
   if (bytes == 0) return;
   const bool whole_words =
       (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 4 == 0;
-  if (bytes <= kKernelCopyBytes && whole_words &&
-      kernels_reach(to) && kernels_reach(from)) {
+  if (bytes <= kKernelCopyBytes && whole_words && kernels_reach(to) && kernels_reach(from)) {
     copy_words(queue_, to, from, bytes);
   } else {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream()));

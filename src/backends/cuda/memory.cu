@@ -40,9 +40,10 @@ __global__ void read_kernel(ReadParams p) {
 }  // namespace
 
 void copy_words(Queue& queue, void* to, const void* from, size_t bytes) {
-  const CopyParams params{static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from), bytes / 4};
-  queue.launch_always(copy_kernel,
-                      {.grid = dim3(ceil_div(params.words, kThreads)), .threads = kThreads}, params);
+  const CopyParams params{static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from),
+                          bytes / 4};
+  queue.launch_always(
+      copy_kernel, {.grid = dim3(ceil_div(params.words, kThreads)), .threads = kThreads}, params);
 }
 
 void read_through(Queue& queue, void* buffer, size_t bytes) {

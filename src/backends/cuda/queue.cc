@@ -21,8 +21,7 @@ void check(cudaError_t status, std::source_location where) {
   if (status == cudaSuccess) return;
   const std::string_view path = where.file_name();
   throw DeviceError(str("The GPU failed: {} ({} at {}:{}).", cudaGetErrorString(status),
-                        cudaGetErrorName(status),
-                        path.substr(path.rfind('/') + 1), where.line()));
+                        cudaGetErrorName(status), path.substr(path.rfind('/') + 1), where.line()));
 }
 
 Queue::Queue(bool portable)

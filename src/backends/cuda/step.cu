@@ -33,9 +33,10 @@ __device__ void apply_patches(const StepParams& p) {
   const StepPatch* patches = p.header->patches();
   const int words = patches[count - 1].source + patches[count - 1].count;
   for (int word = threadIdx.x; word < words; word += kThreads) {
-    const StepPatch patch = patches[find_range(count, word, [&](int i) { return patches[i].source; })];
-    p.slots.words(static_cast<SlotTable>(patch.table), patch.slot)[patch.first + word - patch.source] =
-        p.header->values()[word];
+    const StepPatch patch =
+        patches[find_range(count, word, [&](int i) { return patches[i].source; })];
+    p.slots.words(static_cast<SlotTable>(patch.table),
+                  patch.slot)[patch.first + word - patch.source] = p.header->values()[word];
   }
 }
 
@@ -71,14 +72,16 @@ __device__ void fill_seqs(const StepParams& p) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) begin_step_kernel(const __grid_constant__ StepParams p) {
+__global__ void __launch_bounds__(kThreads)
+    begin_step_kernel(const __grid_constant__ StepParams p) {
   apply_patches(p);
   fill_seqs(p);
   __syncthreads();
   for (int row = threadIdx.x; row < p.shape.rows; row += kThreads) {
-    const int index = p.shape.rows == p.shape.seqs
-                          ? row
-                          : find_range(p.shape.seqs, row, [&](int i) { return p.seqs[i].first_row; });
+    const int index =
+        p.shape.rows == p.shape.seqs
+            ? row
+            : find_range(p.shape.seqs, row, [&](int i) { return p.seqs[i].first_row; });
     const SeqInfo seq = p.seqs[index];
     const int position = seq.start + row - seq.first_row;
     const int token = seq.slot == kPaddingSlot ? 0 : p.slots.token(seq.slot, position);

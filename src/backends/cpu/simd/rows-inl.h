@@ -61,14 +61,15 @@ inline int argmax(const float* x, int count) {
 }
 
 inline double sum_exp(const float* x, int count, float peak) {
-  constexpr int kRun = 512;  // Short enough for FP32 to sum it well.
+  constexpr int kRun = 512;              // Short enough for FP32 to sum it well.
   if (peak == -kInfinity) return count;  // The lanes past the end would count too.
   double total = 0;
   for (int first = 0; first < count; first += kRun) {
     Vector sum = splat(0);
     for (int i = first; i < std::min(first + kRun, count); i += kLanes) {
       const Vector logit = load_logits(x, i, count);
-      const Vector gap = hn::IfThenZeroElse(hn::Eq(logit, splat(peak)), hn::Sub(logit, splat(peak)));
+      const Vector gap =
+          hn::IfThenZeroElse(hn::Eq(logit, splat(peak)), hn::Sub(logit, splat(peak)));
       sum = hn::Add(sum, hn::Exp(kF32, gap));
     }
     total += hn::ReduceSum(kF32, sum);

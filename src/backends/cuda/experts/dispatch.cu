@@ -20,7 +20,8 @@ struct DispatchParams {
 };
 
 // A warp for each row.
-__global__ void __launch_bounds__(kThreads) dispatch_kernel(const __grid_constant__ DispatchParams p) {
+__global__ void __launch_bounds__(kThreads)
+    dispatch_kernel(const __grid_constant__ DispatchParams p) {
   allow_next();
   wait_for_previous();
   const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
@@ -58,7 +59,8 @@ struct CombineParams {
   int slots;
 };
 
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineParams p) {
+__global__ void __launch_bounds__(kThreads)
+    combine_kernel(const __grid_constant__ CombineParams p) {
   constexpr int kTogether = 9;  // Slots whose loads are in flight at once.
   allow_next();
   wait_for_previous();
@@ -76,14 +78,16 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       const int slot = min(first + i, p.slots - 1);
-      y[i] = __ldcs(reinterpret_cast<const uint4*>(p.y + (row * p.slots + slot) * p.y_stride + col));
+      y[i] =
+          __ldcs(reinterpret_cast<const uint4*>(p.y + (row * p.slots + slot) * p.y_stride + col));
       weights[i] = p.weights[row * p.weights_stride + slot];
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       unpack_bf16(y[i], values);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] = first + i < p.slots ? fmaf(weights[i], values[j], sums[j]) : sums[j];
+      for (int j = 0; j < 8; ++j)
+        sums[j] = first + i < p.slots ? fmaf(weights[i], values[j], sums[j]) : sums[j];
     }
   }
   unpack_bf16(old, values);
@@ -106,7 +110,8 @@ void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists) {
                               .routing = args.routing,
                               .lists = lists};
   queue.launch(dispatch_kernel,
-               {.grid = dim3(ceil_div(params.rows, kThreads / kWarpSize)), .threads = kThreads}, params);
+               {.grid = dim3(ceil_div(params.rows, kThreads / kWarpSize)), .threads = kThreads},
+               params);
 }
 
 void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor& residual) {

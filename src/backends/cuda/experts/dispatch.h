@@ -6,8 +6,8 @@
 
 namespace plait::cuda {
 
-// Routes if there are logits, and otherwise reads the ids. Then adds each slot to its expert's list,
-// if there are lists, whose counts must be zero.
+// Routes if there are logits, and otherwise reads the ids. Then adds each slot to its expert's
+// list, if there are lists, whose counts must be zero.
 void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists);
 
 // residual += Σ weight · y

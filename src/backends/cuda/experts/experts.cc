@@ -33,7 +33,8 @@ std::span<int32_t> counts_of(const ExpertLists& lists) {
 }
 
 // `args.x` has been prepared as `x`, and its slots are listed.
-void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x, const ExpertLists& lists) {
+void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
+                 const ExpertLists& lists) {
   const int slots = args.weights.cols;
   auto scope = queue.scratch().scope();
   const Tensor y = scope.take(args.x.rows * slots, args.x.cols);
@@ -80,8 +81,9 @@ void experts(Queue& queue, const ExpertsArgs& args) {
   require_supported(routing);
   auto scope = queue.scratch().scope();
   const ExpertLists lists = take_lists(scope, routing.experts, args.x.rows);
-  const Prepared x = prepare(queue, scope, Rows::of(args.x),
-                             std::array{args.routed.gate_up, args.shared.gate_up}, counts_of(lists));
+  const Prepared x =
+      prepare(queue, scope, Rows::of(args.x), std::array{args.routed.gate_up, args.shared.gate_up},
+              counts_of(lists));
   dispatch(queue, {.routing = routing, .ids = args.ids}, lists);
   run_experts(queue, args, x, lists);
 }
@@ -98,16 +100,24 @@ void moe(Queue& queue, const MoeArgs& args) {
       prepare(queue, scope, Rows::of(args.x, args.norm),
               std::array{args.router, args.routed.gate_up, args.shared.gate_up}, counts_of(lists));
 
-  // The padding rows of the router are computed too, so that its results are stored eight at a time.
+  // The padding rows of the router are computed too, so that its results are stored eight at a
+  // time.
   const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
-  const Product router{
-      .weight = PackedMatrix::of(*args.router), .x = x.bf16, .rows = rows, .out = Output::of(logits)};
+  const Product router{.weight = PackedMatrix::of(*args.router),
+                       .x = x.bf16,
+                       .rows = rows,
+                       .out = Output::of(logits)};
   multiply(queue, router, choose_tile(queue, router));
 
   const Tensor weights = scope.take(rows, args.routing.slots(), DType::kF32);
-  dispatch(queue, {.logits = logits, .routing = args.routing, .ids = args.ids, .weights = weights}, lists);
+  dispatch(queue, {.logits = logits, .routing = args.routing, .ids = args.ids, .weights = weights},
+           lists);
   run_experts(queue,
-              {.x = args.x, .weights = weights, .routed = args.routed, .shared = args.shared, .residual = args.x},
+              {.x = args.x,
+               .weights = weights,
+               .routed = args.routed,
+               .shared = args.shared,
+               .residual = args.x},
               x, lists);
 }
 

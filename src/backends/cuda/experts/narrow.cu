@@ -30,7 +30,8 @@ struct ExpertsParams {
 };
 
 // Grid: units, slots, rows.
-__global__ void __launch_bounds__(kStripThreads, 2) gate_up_kernel(const __grid_constant__ ExpertsParams p) {
+__global__ void __launch_bounds__(kStripThreads, 2)
+    gate_up_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
   const int slot = blockIdx.y;
   const int row = blockIdx.z;
@@ -39,7 +40,9 @@ __global__ void __launch_bounds__(kStripThreads, 2) gate_up_kernel(const __grid_
   const int first_unit = blockIdx.x * p.units_per_block;
   const int units = min(p.units_per_block, strip_count(weight.rows) - first_unit);
   int expert = 0;
-  const auto strip_at = [&](int i) { return Strip::of(weight, 2 * expert + i % 2, first_unit + i / 2); };
+  const auto strip_at = [&](int i) {
+    return Strip::of(weight, 2 * expert + i % 2, first_unit + i / 2);
+  };
   StripStream stream(p.bank.layout, weight.fp8, 2 * units);
   if (!routed) stream.start(strip_at);
   const RowReader<kStripWarps, 1> reader(p.x, row, 1);
@@ -63,12 +66,14 @@ __global__ void __launch_bounds__(kStripThreads, 2) gate_up_kernel(const __grid_
   const int col = shuffle_row(first_unit * kStripRows + threadIdx.x);
   if (unit >= units || col >= weight.rows) return;
   const float value = silu(stream.sum(2 * unit, stored)) * stream.sum(2 * unit + 1, stored);
-  const_cast<uint16_t*>(p.inner.data)[(row * p.slots + slot) * p.inner.stride + col] = to_bf16(value);
+  const_cast<uint16_t*>(p.inner.data)[(row * p.slots + slot) * p.inner.stride + col] =
+      to_bf16(value);
 #endif
 }
 
 // Grid: strips, rows. A block takes the same strip of every slot's expert.
-__global__ void __launch_bounds__(kStripThreads, 2) down_kernel(const __grid_constant__ ExpertsParams p) {
+__global__ void __launch_bounds__(kStripThreads, 2)
+    down_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
   allow_next();
   const int row = blockIdx.y;
@@ -99,7 +104,8 @@ __global__ void __launch_bounds__(kStripThreads, 2) down_kernel(const __grid_con
   stream.read_lines(reader);
   stream.multiply<true>(0, p.slots, 1, strip_at);
 
-  if (blockIdx.x == 0 && thread < p.routing.top_k) p.ids[row * p.ids_stride + thread] = control.experts[thread];
+  if (blockIdx.x == 0 && thread < p.routing.top_k)
+    p.ids[row * p.ids_stride + thread] = control.experts[thread];
   if (stored >= kStripRows) return;
   const float y = slot < p.slots ? round_bf16(stream.sum(slot, stored)) : 0;
   float sum = 0;
@@ -112,8 +118,8 @@ __global__ void __launch_bounds__(kStripThreads, 2) down_kernel(const __grid_con
 #endif
 }
 
-std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matrix* shared, int strips,
-                            int lines) {
+std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matrix* shared,
+                            int strips, int lines) {
   const PackedMatrix packed = PackedMatrix::of(routed);
   const auto layout = StripLayout::fit(queue, packed.blocks, strips, lines, strips);
   if (!layout) return std::nullopt;
@@ -125,19 +131,22 @@ std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matr
 bool moe_narrow(Queue& queue, const MoeArgs& args) {
   const int rows = args.x.rows;
   const int slots = args.routing.slots();
-  if (!queue.hopper() || rows > kMaxRows || slots > 16 || !shared_is_like_routed(args.routed, args.shared)) {
+  if (!queue.hopper() || rows > kMaxRows || slots > 16 ||
+      !shared_is_like_routed(args.routed, args.shared)) {
     return false;
   }
   const int width = args.routed.down->shape.cols;
   const int units = strip_count(width);
-  const int units_per_block =
-      std::min(kMaxUnits, ceil_div(units, std::max(1, queue.sm_count() / std::max(1, rows * slots))));
-  const auto gate_up = bank_of(queue, *args.routed.gate_up, args.shared.gate_up, 2 * units_per_block, 1);
+  const int units_per_block = std::min(
+      kMaxUnits, ceil_div(units, std::max(1, queue.sm_count() / std::max(1, rows * slots))));
+  const auto gate_up =
+      bank_of(queue, *args.routed.gate_up, args.shared.gate_up, 2 * units_per_block, 1);
   const auto down = bank_of(queue, *args.routed.down, args.shared.down, slots, slots);
   if (!gate_up || !down) return false;
 
   auto scope = queue.scratch().scope();
-  const Projection router{.weight = args.router, .out = scope.take(rows, args.routing.logits(), DType::kF32)};
+  const Projection router{.weight = args.router,
+                          .out = scope.take(rows, args.routing.logits(), DType::kF32)};
   ExpertsParams params{.x = Rows::of(args.x, args.norm),
                        .inner = Rows::of(scope.take(rows * slots, width)),
                        .logits = router.out.row<float>(),
@@ -152,7 +161,9 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
   const auto launch = [&](auto kernel, dim3 grid, const Bank& bank) {
     params.bank = bank;
     queue.launch(kernel,
-                 {.grid = grid, .threads = kStripThreads, .shared_bytes = static_cast<size_t>(bank.layout.bytes)},
+                 {.grid = grid,
+                  .threads = kStripThreads,
+                  .shared_bytes = static_cast<size_t>(bank.layout.bytes)},
                  params);
   };
   launch(gate_up_kernel, dim3(ceil_div(units, units_per_block), slots, rows), *gate_up);

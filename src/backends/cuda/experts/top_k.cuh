@@ -24,15 +24,18 @@ __device__ __forceinline__ float logit_of(uint32_t key) {
 }
 
 template <int kPerLane, bool kWeighs>
-__device__ __forceinline__ Choice choose_among(const float* logits, const Routing& routing, int slots) {
+__device__ __forceinline__ Choice choose_among(const float* logits, const Routing& routing,
+                                               int slots) {
   const int lane = threadIdx.x % kWarpSize;
   float values[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) values[i] = __ldcg(logits + min(lane + i * kWarpSize, routing.experts - 1));
+  for (int i = 0; i < kPerLane; ++i)
+    values[i] = __ldcg(logits + min(lane + i * kWarpSize, routing.experts - 1));
   const float gate = kWeighs && routing.shared ? __ldcg(logits + routing.experts) : 0;
   uint32_t keys[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) keys[i] = lane + i * kWarpSize < routing.experts ? order_key(values[i]) : 0;
+  for (int i = 0; i < kPerLane; ++i)
+    keys[i] = lane + i * kWarpSize < routing.experts ? order_key(values[i]) : 0;
 
   Choice choice{routing.experts, 0};
   uint32_t chosen_key = 0;
@@ -42,7 +45,8 @@ __device__ __forceinline__ Choice choose_among(const float* logits, const Routin
     for (const uint32_t key : keys) best = max(best, key);
     uint32_t expert = 0;
 #pragma unroll
-    for (int i = kPerLane - 1; i >= 0; --i) expert = keys[i] == best ? lane + i * kWarpSize : expert;
+    for (int i = kPerLane - 1; i >= 0; --i)
+      expert = keys[i] == best ? lane + i * kWarpSize : expert;
     const uint32_t winner = __reduce_max_sync(kAllLanes, best);
     expert = __reduce_min_sync(kAllLanes, best == winner ? expert : kMaxExperts);
 #pragma unroll
@@ -74,10 +78,12 @@ __device__ __forceinline__ Choice choose_experts(const float* logits, const Rout
 }
 
 // Sooner: only the expert of one routed slot, in every lane.
-__device__ __forceinline__ int choose_expert(const float* logits, const Routing& routing, int slot) {
-  const Choice choice = routing.experts <= 8 * kWarpSize
-                            ? choose_among<8, false>(logits, routing, slot + 1)
-                            : choose_among<kMaxExperts / kWarpSize, false>(logits, routing, slot + 1);
+__device__ __forceinline__ int choose_expert(const float* logits, const Routing& routing,
+                                             int slot) {
+  const Choice choice =
+      routing.experts <= 8 * kWarpSize
+          ? choose_among<8, false>(logits, routing, slot + 1)
+          : choose_among<kMaxExperts / kWarpSize, false>(logits, routing, slot + 1);
   return __shfl_sync(kAllLanes, choice.expert, slot);
 }
 

@@ -53,17 +53,6 @@ delta::Rows aligned_rows_of(const Tensor& tensor) {
   return rows_of(tensor);
 }
 
-// The longest that the unit has room for.
-int log_period(const GatedDeltaArgs& args) {
-  int period = delta::kMaxLogPeriod;
-  delta::with_dims(args.shape, [&](auto key_dim, auto value_dim) {
-    using State = delta::HeadState<key_dim, value_dim>;
-    const size_t room = args.matrices.unit_bytes - sizeof(State::matrix);
-    while ((period - 1) * sizeof(State::log[0]) > room) period /= 2;
-  });
-  return period;
-}
-
 }  // namespace
 
 void gated_delta(Queue& queue, const GatedDeltaArgs& args) {
@@ -84,8 +73,7 @@ void gated_delta(Queue& queue, const GatedDeltaArgs& args) {
                     .slots = batch.slots,
                     .conv_window = args.conv_window,
                     .matrices = args.matrices,
-                    .heads_per_key = args.shape.value_heads / args.shape.key_heads,
-                    .log_period = log_period(args)};
+                    .heads_per_key = args.shape.value_heads / args.shape.key_heads};
   delta::run_recurrence(queue, layer, step.generating_seqs);
   delta::run_prompts(queue, layer, batch.prompts);
 

@@ -17,7 +17,7 @@
 
 namespace plait::cuda::delta {
 
-inline constexpr int kMaxLogPeriod = 8;
+inline constexpr int kLogPeriod = kDeltaLogEntries + 1;  // A power of two.
 inline constexpr float kKeyEpsilon = 1e-6F;
 
 // A BF16 matrix.
@@ -40,7 +40,6 @@ struct Layer {
   FixedState conv_window;
   FixedState matrices;
   int heads_per_key;
-  int log_period;  // A power of two.
 
   __device__ Rows window(int slot) const {
     return {reinterpret_cast<uint16_t*>(slots.unit(conv_window, slot, 0)), shape.channels()};
@@ -70,7 +69,7 @@ struct HeadState {
 
   // For a thread in quad g and place t: keys 8n + 2t and the next, of column g, then of g + 8.
   float4 matrix[kThreads / kWarpSize][kKeyDim / 8][kWarpSize];
-  Update<kKeyDim, kValueDim> log[kMaxLogPeriod - 1];  // Only log_period − 1 of them exist.
+  Update<kKeyDim, kValueDim> log[kDeltaLogEntries];
 };
 
 // The next three skip the handling of subnormal numbers, which costs as much as the rest.

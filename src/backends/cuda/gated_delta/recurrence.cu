@@ -135,7 +135,7 @@ __device__ void prefetch_later_state([[maybe_unused]] const RecurrenceParams& p)
   if (p.prefetch_distance == 0 || later >= gridDim.x * p.seqs) return;
   const SeqInfo seq = p.layer.seqs[later / gridDim.x];
   if (seq.slot == kPaddingSlot) return;
-  const int logged = seq.start & (p.layer.log_period - 1);
+  const int logged = seq.start & (kLogPeriod - 1);
   bulk_prefetch(p.layer.slots.unit(p.layer.matrices, seq.slot, later % gridDim.x),
                 sizeof(State::matrix) + logged * sizeof(State::log[0]));
 #endif
@@ -145,7 +145,7 @@ template <int kKeyDim, int kValueDim>
 __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const RecurrenceParams p) {
   using State = HeadState<kKeyDim, kValueDim>;
   constexpr int kWarps = State::kThreads / kWarpSize;
-  __shared__ Update<kKeyDim, kValueDim> log[kMaxLogPeriod - 1];
+  __shared__ Update<kKeyDim, kValueDim> log[kDeltaLogEntries];
   __shared__ Token<kKeyDim, kValueDim> token;
   __shared__ __align__(16) float warp_squares[kWarps];
 
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
 
   State& state = *reinterpret_cast<State*>(layer.slots.unit(layer.matrices, seq.slot, head));
   const Rows window = layer.window(seq.slot);
-  const int logged = seq.start & (layer.log_period - 1);
+  const int logged = seq.start & (kLogPeriod - 1);
   Columns<kKeyDim> columns;
 #pragma unroll
   for (int n = 0; n < kKeyDim / 8; ++n) columns.s[n] = __ldcs(&state.matrix[warp][n][lane]);
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
   wait_for_previous();
 
   const int end = seq.start + seq.rows;
-  const int stored_end = end & -layer.log_period;  // The positions that the matrix will cover.
+  const int stored_end = end & -kLogPeriod;  // The positions that the matrix will cover.
   for (int position = seq.start, row = seq.first_row; position < end; ++position, ++row) {
     const uint16_t z = layer.z[row][out_column];
     if (warp < kGates) {

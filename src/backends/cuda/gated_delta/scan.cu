@@ -285,7 +285,7 @@ __global__ void __launch_bounds__(2 * kValueDim, 1)
   }
 
   // The matrix is up to date, so the log entries that generation will apply must do nothing.
-  for (int i = 0; i < ((span.position + span.rows) & (layer.log_period - 1)); ++i) {
+  for (int i = 0; i < ((span.position + span.rows) & (kLogPeriod - 1)); ++i) {
     if (threadIdx.x < kKeyDim) state.log[i].k[threadIdx.x] = 0;
     if (threadIdx.x < kValueDim) state.log[i].u[threadIdx.x] = 0;
     if (threadIdx.x == 0) state.log[i].decay = 1;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backends/cuda/matmul/output.cuh"
-#include "backends/cuda/matmul/tiles.cuh"
 #include "backends/cuda/matmul/quantize.cuh"
+#include "backends/cuda/matmul/tiles.cuh"
 
 namespace plait::cuda {
 
@@ -14,7 +14,9 @@ struct Accumulators {
 
   float sums[kHalf] = {};
 
-  __device__ float& at(int row, int run, int i) { return sums[16 * run + i / 2 * 4 + 2 * row + i % 2]; }
+  __device__ float& at(int row, int run, int i) {
+    return sums[16 * run + i / 2 * 4 + 2 * row + i % 2];
+  }
 
   __device__ void get(int row, int run, float (&values)[8]) {
 #pragma unroll
@@ -56,7 +58,8 @@ static __device__ __noinline__ void store_unaligned(const Output& out, int row, 
   const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    if (col + i < out.cols) store_output(out, row, col + i, values[i], load_addends(out, row, col + i));
+    if (col + i < out.cols)
+      store_output(out, row, col + i, values[i], load_addends(out, row, col + i));
   }
 }
 
@@ -67,7 +70,8 @@ __device__ __forceinline__ void add_old_values(const Output& out, Corner corner,
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     // Loads at a clamped address need no branch, so all of a row's are in flight together.
-    const auto* from = static_cast<const uint16_t*>(out.data) + max(corner.rows[row], 0) * out.stride;
+    const auto* from =
+        static_cast<const uint16_t*>(out.data) + max(corner.rows[row], 0) * out.stride;
     uint4 old[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -85,7 +89,8 @@ __device__ __forceinline__ void add_old_values(const Output& out, Corner corner,
 }
 
 template <int kRuns, int kHalf>
-__device__ __forceinline__ void store_bf16(const Output& out, Corner corner, Accumulators<kHalf>& acc) {
+__device__ __forceinline__ void store_bf16(const Output& out, Corner corner,
+                                           Accumulators<kHalf>& acc) {
   for_runs<kRuns>(out, corner, [&](int row, int run, int col) {
     float values[8];
     acc.get(row, run, values);
@@ -124,7 +129,8 @@ __device__ __forceinline__ void store_quantized(const Activations& to, Corner co
 }
 
 template <int kHalf>
-__device__ __forceinline__ void store_tile(const Product& p, Corner corner, Accumulators<kHalf>& acc) {
+__device__ __forceinline__ void store_tile(const Product& p, Corner corner,
+                                           Accumulators<kHalf>& acc) {
   constexpr int kRuns = Accumulators<kHalf>::kRuns;
   const Output& out = p.out;
   if (p.weight.gated) {

@@ -6,9 +6,11 @@
 
 namespace plait::cuda {
 
-Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product, const Matrix& down) {
+Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product,
+                           const Matrix& down) {
   const int width = down.shape.cols;
-  // Taken on both paths, so that scratch does not shrink when more rows choose the other one.
+  // Both paths take this and the FP8 rows, so scratch does not shrink when more rows choose
+  // another.
   const Tensor inner = scope.take(product.rows, width);
   product.out = Output::of(inner);
   const TileShape tile = choose_tile(queue, product);

@@ -6,6 +6,7 @@
 namespace plait::cuda {
 
 // Runs a gated product that has no output yet, and returns its result as `down` needs it.
-Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product, const Matrix& down);
+Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product,
+                           const Matrix& down);
 
 }  // namespace plait::cuda

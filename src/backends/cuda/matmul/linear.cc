@@ -10,7 +10,8 @@
 namespace plait::cuda {
 namespace {
 
-void multiply_tiled(Queue& queue, const Activations& x, const Projection& projection, bool accumulate) {
+void multiply_tiled(Queue& queue, const Activations& x, const Projection& projection,
+                    bool accumulate) {
   const Product product{.weight = PackedMatrix::of(*projection.weight),
                         .x = x,
                         .rows = projection.out.rows,
@@ -24,7 +25,8 @@ bool try_narrow(Queue& queue, const Rows& rows, std::span<const Projection> proj
   return !queue.scratch().measuring() && multiply_narrow(queue, rows, projections, accumulate);
 }
 
-void project(Queue& queue, const Rows& rows, std::span<const Projection> projections, bool accumulate) {
+void project(Queue& queue, const Rows& rows, std::span<const Projection> projections,
+             bool accumulate) {
   if (try_narrow(queue, rows, projections, accumulate)) return;
   std::vector<const Matrix*> weights;
   weights.reserve(projections.size());
@@ -51,7 +53,8 @@ void mlp(Queue& queue, const MlpArgs& args) {
   const Projection down{.weight = args.down, .out = args.x};
   {
     auto scope = queue.scratch().scope();
-    const Projection inner{.weight = args.gate_up, .out = scope.take(rows.count, args.down->shape.cols)};
+    const Projection inner{.weight = args.gate_up,
+                           .out = scope.take(rows.count, args.down->shape.cols)};
     if (try_narrow(queue, rows, {&inner, 1}, false)) {
       project(queue, Rows::of(inner.out), {&down, 1}, true);
       return;

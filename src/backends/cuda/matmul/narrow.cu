@@ -25,7 +25,8 @@ struct NarrowParams {
   Job jobs[kMaxJobs];
 };
 
-__global__ void __launch_bounds__(kStripThreads, 2) narrow_kernel(const __grid_constant__ NarrowParams p) {
+__global__ void __launch_bounds__(kStripThreads, 2)
+    narrow_kernel(const __grid_constant__ NarrowParams p) {
 #if PLAIT_HOPPER
   allow_next();
   int which = 0;
@@ -36,7 +37,9 @@ __global__ void __launch_bounds__(kStripThreads, 2) narrow_kernel(const __grid_c
   const int gated = job.weight.gated ? 1 : 0;
   const int lines = p.rows.count;
 
-  const auto strip_at = [&](int i) { return Strip::of(job.weight, i & gated, first_unit + (i >> gated)); };
+  const auto strip_at = [&](int i) {
+    return Strip::of(job.weight, i & gated, first_unit + (i >> gated));
+  };
   StripStream stream(job.layout, job.weight.fp8, units << gated);
   stream.start(strip_at);
   const RowReader<kStripWarps, 2> reader(p.rows, 0, lines);
@@ -93,13 +96,15 @@ int share_out(std::span<Job> jobs, int most_blocks) {
 
 bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
                      bool accumulate) {
-  if (!queue.hopper() || rows.count == 0 || rows.count > kMaxRows || projections.size() > kMaxJobs) {
+  if (!queue.hopper() || rows.count == 0 || rows.count > kMaxRows ||
+      projections.size() > kMaxJobs) {
     return false;
   }
   NarrowParams params{.rows = rows};
   for (const Projection& projection : projections) {
-    params.jobs[params.job_count++] = {.weight = PackedMatrix::of(*projection.weight),
-                                       .out = Output::of(projection.out, projection.bias, accumulate)};
+    params.jobs[params.job_count++] = {
+        .weight = PackedMatrix::of(*projection.weight),
+        .out = Output::of(projection.out, projection.bias, accumulate)};
   }
   const std::span jobs(params.jobs, params.job_count);
   const int blocks = share_out(jobs, queue.sm_count());
@@ -107,7 +112,8 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
   size_t shared_bytes = 0;
   for (Job& job : jobs) {
     const int sections = job.weight.sections_per_matrix();
-    const int unit_bytes = sections * job.weight.blocks * StripLayout::kPartialFloats * sizeof(float);
+    const int unit_bytes =
+        sections * job.weight.blocks * StripLayout::kPartialFloats * sizeof(float);
     job.units_per_round = std::min({job.units_per_block, kStripThreads / kStripRows / rows.count,
                                     std::max(1, kPartialBytesPerRow / unit_bytes)});
     const auto layout = StripLayout::fit(queue, job.weight.blocks, job.units_per_block * sections,
@@ -116,7 +122,8 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
     job.layout = *layout;
     shared_bytes = std::max<size_t>(shared_bytes, layout->bytes);
   }
-  queue.launch(narrow_kernel, {.grid = dim3(blocks), .threads = kStripThreads, .shared_bytes = shared_bytes},
+  queue.launch(narrow_kernel,
+               {.grid = dim3(blocks), .threads = kStripThreads, .shared_bytes = shared_bytes},
                params);
   return true;
 }

@@ -51,8 +51,14 @@ struct Output {
   bool aligned = false;  // Every eight columns can be moved as 16-byte words.
 
   static Output of(const Tensor& out, const float* bias = nullptr, bool accumulate = false) {
-    const uintptr_t offsets = reinterpret_cast<uintptr_t>(out.data) | out.stride * size_of(out.dtype);
-    return {out.data, out.stride, out.cols, bias, out.dtype == DType::kF32, accumulate,
+    const uintptr_t offsets =
+        reinterpret_cast<uintptr_t>(out.data) | out.stride * size_of(out.dtype);
+    return {out.data,
+            out.stride,
+            out.cols,
+            bias,
+            out.dtype == DType::kF32,
+            accumulate,
             offsets % 16 == 0 && out.cols % 8 == 0};
   }
 };

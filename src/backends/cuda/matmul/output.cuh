@@ -15,7 +15,8 @@ struct Addends {
 __device__ __forceinline__ Addends load_addends(const Output& out, int row, int col) {
   Addends addends;
   if (out.bias != nullptr) addends.bias = out.bias[col];
-  if (out.accumulate) addends.old = __ldcg(static_cast<uint16_t*>(out.data) + row * out.stride + col);
+  if (out.accumulate)
+    addends.old = __ldcg(static_cast<uint16_t*>(out.data) + row * out.stride + col);
   return addends;
 }
 

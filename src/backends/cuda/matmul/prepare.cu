@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   extern __shared__ float span_sums[];
   allow_next();
   const int first = blockIdx.x * p.rows_per_block;
-  const RowReader<kWarps, kHeldSpans> reader(p.rows, first, min(p.rows_per_block, p.rows.count - first));
+  const RowReader<kWarps, kHeldSpans> reader(p.rows, first,
+                                             min(p.rows_per_block, p.rows.count - first));
   wait_for_previous();
 
   reader.read(span_sums, [&](int index, int col, uint4 values) {
@@ -46,7 +47,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
       }
     }
   });
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.cleared_count; i += gridDim.x * blockDim.x) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.cleared_count;
+       i += gridDim.x * blockDim.x) {
     p.cleared[i] = 0;
   }
 }

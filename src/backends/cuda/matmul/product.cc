@@ -11,11 +11,8 @@ struct Candidate {
   int cycles_per_block = 0;  // Roughly, with the operands in L2.
 };
 
-constexpr std::array<Candidate, 5> kCandidates{{{{128, 128}, 1200},
-                                                {{128, 64}, 720},
-                                                {{64, 128}, 850},
-                                                {{64, 64}, 480},
-                                                {{64, 32}, 320}}};
+constexpr std::array<Candidate, 5> kCandidates{
+    {{{128, 128}, 1200}, {{128, 64}, 720}, {{64, 128}, 850}, {{64, 64}, 480}, {{64, 32}, 320}}};
 
 // Exact for one matrix. For experts, as if the rows were spread evenly.
 int expected_tiles(const Product& product, TileShape tile) {

@@ -102,10 +102,12 @@ __device__ __forceinline__ void produce(const Product& p, const Schedule<S>& sch
       const int byte = block * kBlockBytes + piece;
       const bool inside = kFp8 || byte < p.x.row_bytes;
       const std::byte* from = p.x.data + (inside ? byte : 0);
-      const uint32_t to = shared_address(shared.stages[cursor.stage].x) + swizzle(thread / 8, piece);
+      const uint32_t to =
+          shared_address(shared.stages[cursor.stage].x) + swizzle(thread / 8, piece);
 #pragma unroll
       for (int i = 0; i < kGathered; ++i) {
-        if (rows[i] >= 0) copy_async(to + i * 16 * kBlockBytes, from + int64_t{rows[i]} * stride, inside);
+        if (rows[i] >= 0)
+          copy_async(to + i * 16 * kBlockBytes, from + int64_t{rows[i]} * stride, inside);
       }
       if (kFp8 && thread < tile.rows && tile.list == nullptr) {
         copy_word_async(shared_address(&shared.scales[cursor.stage].x[thread]),
@@ -133,7 +135,9 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
   wait_for_previous();
 
   typename S::Cursor cursor;
-  const auto acquire = [&] { barrier_wait(shared_address(&shared.full[cursor.stage]), cursor.parity); };
+  const auto acquire = [&] {
+    barrier_wait(shared_address(&shared.full[cursor.stage]), cursor.parity);
+  };
   const auto release = [&] {
     __syncwarp();
     if (lane == 0) barrier_arrive(shared_address(&shared.empty[cursor.stage]));
@@ -182,7 +186,8 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
 #endif
 
 template <bool kFp8, typename S>
-__global__ void __launch_bounds__(S::kThreads, 1) product_kernel(const __grid_constant__ Product p) {
+__global__ void __launch_bounds__(S::kThreads, 1)
+    product_kernel(const __grid_constant__ Product p) {
 #if PLAIT_HOPPER
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);

@@ -1,5 +1,5 @@
-// The tiled product on mma.sync, for compute capability 8.0 and up. Not all of those have FP8 tensor
-// cores, so FP8 operands are widened to F16, which is exact.
+// The tiled product on mma.sync, for compute capability 8.0 and up. Not all of those have FP8
+// tensor cores, so FP8 operands are widened to F16, which is exact.
 #include <algorithm>
 
 #include "backends/cuda/matmul/epilogue.cuh"
@@ -30,7 +30,8 @@ __device__ __forceinline__ uint32_t widen(uint32_t e4m3) {
   return (e4m3 & 0x00800080U) << 8 | (e4m3 & 0x007f007fU) << 7;
 }
 
-__device__ __forceinline__ void mma_f16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma_f16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                        uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -57,14 +58,16 @@ __device__ __forceinline__ void multiply_bytes(float* sums, const uint32_t (&a)[
 }
 
 template <bool kFp8>
-__device__ __forceinline__ void multiply_stage(const Shared::Stage& stage, Accumulators<kHalf>& acc) {
+__device__ __forceinline__ void multiply_stage(const Shared::Stage& stage,
+                                               Accumulators<kHalf>& acc) {
   const int lane = threadIdx.x % kWarpSize;
   const int first_row = threadIdx.x / kWarpSize * 16;
   float partials[kHalf] = {};
 #pragma unroll
   for (int byte = 0; byte < kBlockBytes; byte += 32) {
     uint32_t a[4];
-    load_matrices(a, shared_address(stage.x) + swizzle(first_row + lane % 16, byte + lane / 16 * 16));
+    load_matrices(a,
+                  shared_address(stage.x) + swizzle(first_row + lane % 16, byte + lane / 16 * 16));
 #pragma unroll
     for (int row = 0; row < 2 * kHalf; row += 16) {
       uint32_t b[4];
@@ -84,7 +87,8 @@ __device__ __forceinline__ void multiply_stage(const Shared::Stage& stage, Accum
 }
 
 template <bool kFp8>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) product_kernel(const __grid_constant__ Product p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    product_kernel(const __grid_constant__ Product p) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   wait_for_previous();
@@ -138,7 +142,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) product_kernel(const _
       __syncthreads();
       if (block + kStages - 1 < p.weight.blocks) fetch(block + kStages - 1);
       commit_copies();
-      if (block >= 0 && first_row < tile.rows) multiply_stage<kFp8>(shared.stages[block % kStages], acc);
+      if (block >= 0 && first_row < tile.rows)
+        multiply_stage<kFp8>(shared.stages[block % kStages], acc);
     }
     store_tile(p, corner_of(tile, first_row), acc);
   }

@@ -1,9 +1,10 @@
-// The core of the narrow kernels: a block streams strips of 16 stored rows through the tensor cores.
+// The core of the narrow kernels: a block streams strips of 16 stored rows through the tensor
+// cores.
 //
 // wgmma wants 64 rows, which would leave most multiprocessors without work. So its four warps take
-// the same 16 rows over four consecutive blocks of K. The other operand has those four blocks of two
-// input lines as its eight rows, and each warp keeps the two columns that match its own block. The
-// partial sums meet in shared memory, where they are added in order.
+// the same 16 rows over four consecutive blocks of K. The other operand has those four blocks of
+// two input lines as its eight rows, and each warp keeps the two columns that match its own block.
+// The partial sums meet in shared memory, where they are added in order.
 #pragma once
 
 #include <algorithm>
@@ -61,7 +62,8 @@ struct StripLayout {
     // With at most half of the memory, the next kernel can start its own fetches beside this one.
     const size_t half = queue.max_shared_bytes() / 2 - 512;
     const int wanted = std::min(kMaxDepth, ceil_div(strips * layout.quads, 4));
-    if (place(wanted) <= half || place(std::min(wanted, 2)) <= queue.max_shared_bytes()) return layout;
+    if (place(wanted) <= half || place(std::min(wanted, 2)) <= queue.max_shared_bytes())
+      return layout;
     return std::nullopt;
   }
 };
@@ -71,12 +73,15 @@ struct Strip {
   const float* scales;
 
   __device__ static Strip of(const PackedMatrix& matrix, int section, int index) {
-    return {matrix.stored(section, index * kStripRows), matrix.scales_of(section, index * kStripRows)};
+    return {matrix.stored(section, index * kStripRows),
+            matrix.scales_of(section, index * kStripRows)};
   }
 };
 
 // Strips that cover a section's rows, which are shuffled among 32.
-PLAIT_HOST_DEVICE inline int strip_count(int rows) { return round_up(rows, kShuffledRows) / kStripRows; }
+PLAIT_HOST_DEVICE inline int strip_count(int rows) {
+  return round_up(rows, kShuffledRows) / kStripRows;
+}
 
 #if PLAIT_HOPPER
 
@@ -97,7 +102,9 @@ class StripStream {
     used_ = fetched_;
   }
 
-  __device__ StripLayout::Control& control() const { return *at<StripLayout::Control>(layout_.control); }
+  __device__ StripLayout::Control& control() const {
+    return *at<StripLayout::Control>(layout_.control);
+  }
 
   template <typename StripAt>
   __device__ void start(StripAt strip_at) {
@@ -151,7 +158,8 @@ class StripStream {
           float* to = partial((used_.strip - first) * lines + line, block);
           to[lane() / 4] = partials[i];
           to[lane() / 4 + 8] = partials[2 + i];
-          if (lane() == own) to[kStripRows] = fp8_ ? line_scale(2 * pair + i, block) * weight_scale : 1;
+          if (lane() == own)
+            to[kStripRows] = fp8_ ? line_scale(2 * pair + i, block) * weight_scale : 1;
         }
       }
       __syncwarp();
@@ -184,7 +192,8 @@ class StripStream {
   };
 
   __device__ void step(Cursor& cursor, int quads) const {
-    for (cursor.quad += quads; cursor.quad >= layout_.quads; cursor.quad -= layout_.quads) ++cursor.strip;
+    for (cursor.quad += quads; cursor.quad >= layout_.quads; cursor.quad -= layout_.quads)
+      ++cursor.strip;
   }
 
   // Each warp fetches the rows that it multiplies, and so needs no other warp's leave to refill.
@@ -199,7 +208,8 @@ class StripStream {
         const Strip strip = strip_at(fetched_.strip);
         bulk_load_once(shared_address(piece(slot, warp_)), strip.elements + block * kPanelBytes,
                        StripLayout::kPieceBytes, barrier(slot));
-        if (fp8_) copy_word_async(shared_address(&control().scales[warp_][slot]), strip.scales + block);
+        if (fp8_)
+          copy_word_async(shared_address(&control().scales[warp_][slot]), strip.scales + block);
       }
       barrier_arrive_after_copies(barrier(slot));
     }
@@ -217,7 +227,9 @@ class StripStream {
   __device__ static std::byte* piece(int slot, int warp) {
     return at<std::byte>(slot * StripLayout::kRingBytes + warp * StripLayout::kPieceBytes);
   }
-  __device__ uint32_t barrier(int slot) const { return shared_address(&control().barriers[warp_][slot]); }
+  __device__ uint32_t barrier(int slot) const {
+    return shared_address(&control().barriers[warp_][slot]);
+  }
   __device__ int operand(int pair, int quad) const {
     return layout_.operands + (pair * layout_.quads + quad) * StripLayout::kOperandBytes;
   }
@@ -225,7 +237,8 @@ class StripStream {
     return at<float>(layout_.line_scales)[line * 4 * layout_.quads + block];
   }
   __device__ float* partial(int entry, int block) const {
-    return at<float>(layout_.partials) + (entry * layout_.blocks + block) * StripLayout::kPartialFloats;
+    return at<float>(layout_.partials) +
+           (entry * layout_.blocks + block) * StripLayout::kPartialFloats;
   }
 
   const StripLayout& layout_;

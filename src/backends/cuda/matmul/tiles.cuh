@@ -80,7 +80,8 @@ class TileSchedule {
     const float* scales;
   };
 
-  // The first block of row `row` of a tile's 2 · kHalf. Rows past the padding repeat the first half.
+  // The first block of row `row` of a tile's 2 · kHalf. Rows past the padding repeat the first
+  // half.
   __device__ Weights weights(const Tile& tile, int row) const {
     int section = tile.section;
     int stored = tile.first_col + row;

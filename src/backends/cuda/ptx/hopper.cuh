@@ -82,8 +82,8 @@ __device__ __forceinline__ void grow_registers() {
 }
 
 // An operand whose rows are 128 bytes along K, in groups of eight rows 1,024 bytes apart, with the
-// 16-byte piece p of row r stored at p ^ (r % 8). Groups are aligned to 1,024 bytes. Adding 2 to the
-// result moves 32 bytes along K.
+// 16-byte piece p of row r stored at p ^ (r % 8). Groups are aligned to 1,024 bytes. Adding 2 to
+// the result moves 32 bytes along K.
 __device__ __forceinline__ uint64_t swizzled_operand(uint32_t address) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kGroupStride = uint64_t{1024 >> 4} << 32;

@@ -70,7 +70,8 @@ Matrix MatrixLoader::load(const MatrixSource& source) {
   }
   if (source.dummy) {
     pack_dummy_rows(queue_, PackedMatrix::of(matrix),
-                    {.count = int64_t{shape.count} * shape.rows, .cols = shape.cols}, *source.dummy);
+                    {.count = int64_t{shape.count} * shape.rows, .cols = shape.cols},
+                    *source.dummy);
   } else {
     load_parts(source, matrix);
   }

@@ -20,8 +20,9 @@ __device__ uint4 load_as_bf16(const PackParams& p, int64_t piece) {
   if (p.dtype == DType::kBF16) return static_cast<const uint4*>(p.from)[piece];
   float values[8];
   for (int i = 0; i < 8; ++i) {
-    values[i] = p.dtype == DType::kF32 ? static_cast<const float*>(p.from)[8 * piece + i]
-                                       : __half2float(static_cast<const __half*>(p.from)[8 * piece + i]);
+    values[i] = p.dtype == DType::kF32
+                    ? static_cast<const float*>(p.from)[8 * piece + i]
+                    : __half2float(static_cast<const __half*>(p.from)[8 * piece + i]);
   }
   return pack_bf16(values);
 }
