@@ -16,6 +16,16 @@ install_with_micromamba() {
     "${specs[@]}"
 }
 
+install_with_rattler() {
+  local wheel=py-rattler==0.30.0
+  local site=$cache/${wheel/==/-}
+  python3 -m pip --version >/dev/null 2>&1 ||
+    fail "set-up needs micromamba, or Python 3.10 or later with pip; install either"
+  [[ -d $site/rattler ]] || python3 -m pip install --quiet --disable-pip-version-check \
+    --no-deps --target "$site" "$wheel"
+  PYTHONPATH=$site python3 "$root/scripts/install_prefix.py" "$prefix" "${specs[@]}"
+}
+
 if [[ ! -e $prefix/.complete ]]; then
   mkdir -p "$cache/prefix"
   exec 9>"$prefix.lock"
@@ -23,7 +33,11 @@ if [[ ! -e $prefix/.complete ]]; then
   if [[ ! -e $prefix/.complete ]]; then
     say "installing the '$name' packages from conda-forge into $prefix"
     rm -rf "$prefix"
-    install_with_micromamba >&2
+    if command -v micromamba >/dev/null; then
+      install_with_micromamba >&2
+    else
+      install_with_rattler >&2
+    fi
     touch "$prefix/.complete"
   fi
 fi

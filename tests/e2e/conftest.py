@@ -1,8 +1,9 @@
-"""Options and fixtures of the end-to-end tests. A bare GPU host has only pytest to import."""
+"""Options and fixtures of the end-to-end tests."""
 
 from pathlib import Path
 
 import pytest
+import tiny
 from launcher import Launcher
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -30,3 +31,15 @@ def real_model():
         return Path(hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"]))
     except Exception as error:  # Its errors have no common base.
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder with a tokenizer and a chat template, to be served with tiny.FLAGS."""
+    return tiny.write_folder(tmp_path_factory.mktemp("tiny"), tiny.train_tokenizer())
+
+
+@pytest.fixture(scope="module")
+def server(plait, tiny_model):
+    with plait.serve(tiny_model, *tiny.FLAGS, "--served-model-name", "tiny", "alias") as running:
+        yield running

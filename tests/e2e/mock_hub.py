@@ -1,0 +1,106 @@
+"""A Hugging Face hub on loopback, with one model and faults on request."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+MODEL = "mock/model"
+WEIGHTS = "model.safetensors"
+PAGE_ENTRIES = 2
+
+
+def describe(name, data):
+    git = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    entry = {"type": "file", "path": name, "size": len(data), "oid": git}
+    if name.endswith(".safetensors"):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data)}
+    return entry
+
+
+class Hub:
+    def __init__(self, files):
+        self.commits = {}
+        self.refs = {}
+        self.push("main", files)
+        self.requests = []  # (path, headers)
+        self.token = None
+        self.url = self.storage_url = ""
+        # Each sends one download of the weights: (bytes from the asked offset) -> bytes to send.
+        self.faults = []
+
+    def push(self, ref, files):
+        self.refs[ref] = f"{len(self.commits) + 1:040x}"
+        self.commits[self.refs[ref]] = files
+
+    def weight_downloads(self):
+        return [headers for path, headers in self.requests if "/storage/" in path]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", sent=None, **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(body if sent is None else sent)
+
+    def do_GET(self):
+        hub = self.server.hub
+        hub.requests.append((self.path, self.headers))
+        url = urlsplit(self.path)  # A proxy is asked for a whole URL.
+        parts = [unquote(part) for part in url.path.replace(MODEL, "MODEL").split("/")[1:]]
+        allowed = hub.token is None or self.headers["Authorization"] == f"Bearer {hub.token}"
+        match parts:
+            case ["storage", commit]:
+                self.send_weights(hub, hub.commits[commit][WEIGHTS])
+            case _ if not allowed:
+                self.reply(401)
+            case ["api", "models", "MODEL", "revision", ref] if ref in hub.refs:
+                self.reply(200, json.dumps({"sha": hub.refs[ref]}).encode())
+            case ["api", "models", "MODEL", "tree", commit]:
+                self.send_listing(hub, hub.commits[commit], url)
+            case ["MODEL", "resolve", commit, name] if name == WEIGHTS:
+                self.reply(302, Location=f"{hub.storage_url}/storage/{commit}")
+            case ["MODEL", "resolve", commit, name]:
+                self.reply(200, hub.commits[commit][name])
+            case _:
+                self.reply(404)
+
+    def send_listing(self, hub, files, url):
+        first = int(url.query.partition("cursor=")[2] or 0)
+        end = first + PAGE_ENTRIES
+        entries = [describe(*file) for file in files.items()]
+        link = {"Link": f'<{hub.url}{url.path}?cursor={end}>; rel="next"'}
+        self.reply(200, json.dumps(entries[first:end]).encode(), **link if entries[end:] else {})
+
+    def send_weights(self, hub, data):
+        first = int((self.headers["Range"] or "bytes=0-")[6:-1])
+        sent = hub.faults.pop(0)(data[first:]) if hub.faults else None
+        if isinstance(sent, int):
+            self.reply(sent)
+        elif first == 0:
+            self.reply(200, data, sent)
+        else:
+            span = f"bytes {first}-{len(data) - 1}/{len(data)}"
+            self.reply(206, data[first:], sent, Content_Range=span)
+
+
+@contextlib.contextmanager
+def listen(hub, tls=None):
+    """Yields the URL of a new port that answers for `hub`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hub = hub
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
