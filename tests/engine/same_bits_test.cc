@@ -1,6 +1,7 @@
 // The exactness promise: a request's tokens and logprobs have the same bits however it is served.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -133,7 +134,7 @@ TEST_P(SameBits, UnderPreemption) {
   EngineOptions options = kRoomy;
   options.max_num_batched_tokens = 100;  // Replays then take more than one step.
   // Two long answers grow to fill the cache, and push out the cast, who are younger.
-  options.num_gpu_blocks_override = 17 + 6 * state_blocks;
+  options.num_gpu_blocks_override = std::max(state_blocks + 17, 4 * state_blocks + 9);
   const EngineStats stats = expect_same(
       options, {random_request(60, 300, {.seed = 1}), random_request(62, 300, {.seed = 2})});
   EXPECT_GT(stats.preemptions, 0);

@@ -89,7 +89,14 @@ class Simulation {
     SequenceSpec spec{.id = ++last_id_};
     for (int i = 0; i < prompt; ++i) spec.prompt.push_back(between(0, kVocabulary - 1));
     spec.max_length = one_in(8) ? prompt : between(prompt, limits_.length);
-    for (int i = between(0, 2); i > 0; --i) spec.stop_tokens.push_back(between(0, kVocabulary - 1));
+    if (one_in(2)) {  // A short prompt with a long answer outgrows what it was admitted with.
+      spec.prompt.resize(std::min(prompt, between(1, kPageTokens)));
+      spec.max_length = limits_.length;
+    } else {
+      for (int i = between(0, 2); i > 0; --i) {
+        spec.stop_tokens.push_back(between(0, kVocabulary - 1));
+      }
+    }
     spec.settings = {.key = spec.id, .prompt_logprobs = one_in(2) ? 0 : kNoLogprobs};
     clients_[spec.id] = {.spec = spec};
     scheduler_.add(spec);

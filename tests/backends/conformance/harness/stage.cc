@@ -9,7 +9,7 @@
 namespace plait::conformance {
 namespace {
 
-constexpr int kMaxRows = 16384;
+constexpr int kMaxRows = 65536;
 
 template <typename T>
 T* zeros(Rig& rig, size_t count) {
