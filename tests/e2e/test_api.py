@@ -134,9 +134,10 @@ def test_concurrent_clients_get_the_bits_that_each_gets_alone(client):
 
 def test_a_real_model_streams_a_sensible_answer(plait, real_model):
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    with plait.serve(real_model) as server, openai.OpenAI(
-        base_url=f"{server.url}/v1", api_key="unused"
-    ) as client:
+    with (
+        plait.serve(real_model) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client,
+    ):
         chunks = client.chat.completions.create(
             model=server.model, messages=question, temperature=0, stream=True
         )

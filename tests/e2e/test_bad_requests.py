@@ -64,7 +64,10 @@ def test_unknown_models_routes_and_methods(server):
 
 @pytest.mark.parametrize(
     ("sent", "status"),
-    [(b"hello\r\n\r\n", 400), (b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n", 413)],
+    [
+        (b"hello\r\n\r\n", 400),
+        (b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n", 413),
+    ],
 )
 def test_bad_http(server, sent, status):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:

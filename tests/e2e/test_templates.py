@@ -19,7 +19,7 @@ TOOLS = [
         "type": "function",
         "function": {
             "name": "tides",
-            "description": 'Times of "high" <water> & \'low\'\n',
+            "description": "Times of \"high\" <water> & 'low'\n",
             "parameters": {"type": "object", "properties": PARAMETERS, "required": ["port"]},
         },
     }
@@ -100,7 +100,11 @@ def theirs(template, messages, variables, **options):
 
 
 def assert_same_prompts(plait, folder, template):
-    settings = [{}, {"enable_thinking": False}, {"enable_thinking": True, "preserve_thinking": True}]
+    settings = [
+        {},
+        {"enable_thinking": False},
+        {"enable_thinking": True, "preserve_thinking": True},
+    ]
     rendered = 0
     with plait.serve(folder, *tiny.FLAGS, "--chat-template", template) as server:
         for messages, tools, prompt, variables in itertools.product(

@@ -42,7 +42,9 @@ def like_llama():
 
 
 def several_splits():
-    tokenizer = tiny.train_tokenizer(split_by(r"\p{N}{1,3}", "[一-龥ぁ-ヿ]+", rf" ?\p{{P}}+|{SPACE}"))
+    tokenizer = tiny.train_tokenizer(
+        split_by(r"\p{N}{1,3}", "[一-龥ぁ-ヿ]+", rf" ?\p{{P}}+|{SPACE}")
+    )
     tokenizer.add_tokens([AddedToken("<think>", lstrip=True, rstrip=True), "tide"])
     return tokenizer
 
