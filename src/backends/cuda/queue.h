@@ -14,12 +14,18 @@
 #include <source_location>
 #include <unordered_map>
 
+#include "backends/cuda/lookahead.h"
 #include "ops/scratch.h"
 
 namespace plait::cuda {
 
 // Throws DeviceError unless `status` is success.
 void check(cudaError_t status, std::source_location where = std::source_location::current());
+
+inline int knob(const char* name, int fallback) {  // TEMPORARY
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : fallback;
+}
 
 struct Launch {
   dim3 grid = {};
@@ -38,6 +44,7 @@ class Queue {
 
   cudaStream_t stream() const { return stream_; }
   Scratch& scratch() { return scratch_; }
+  Lookahead& lookahead() { return lookahead_; }
   int sm_count() const { return sm_count_; }
   size_t max_shared_bytes() const { return max_shared_bytes_; }
   // Whether wgmma, bulk copies and clusters may be used.
@@ -63,6 +70,7 @@ class Queue {
 
   cudaStream_t stream_ = nullptr;
   Scratch scratch_;
+  Lookahead lookahead_;
   int sm_count_ = 0;
   size_t max_shared_bytes_ = 0;
   bool hopper_ = false;

@@ -5,6 +5,7 @@
 #include "backends/cuda/experts/narrow.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/matmul/gated.h"
+#include "backends/cuda/matmul/narrow.h"
 #include "backends/cuda/matmul/prepare.h"
 #include "base/format.h"
 
@@ -90,24 +91,27 @@ void experts(Queue& queue, const ExpertsArgs& args) {
 
 void moe(Queue& queue, const MoeArgs& args) {
   require_supported(args.routing);
-  // A dry run takes the tiled path, whose scratch covers the narrow one's at any smaller size.
-  if (!queue.scratch().measuring() && moe_narrow(queue, args)) return;
+  if (moe_narrow(queue, args)) return;
 
   const int rows = args.x.rows;
+  const Rows input = Rows::of(args.x, args.norm);
   auto scope = queue.scratch().scope();
   const ExpertLists lists = take_lists(scope, args.routing.experts, rows);
-  const Prepared x =
-      prepare(queue, scope, Rows::of(args.x, args.norm),
-              std::array{args.router, args.routed.gate_up, args.shared.gate_up}, counts_of(lists));
-
-  // The padding rows of the router are computed too, so that its results are stored eight at a
-  // time.
+  // The router's padding rows are computed too, so that its results are stored eight at a time.
   const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
-  const Product router{.weight = PackedMatrix::of(*args.router),
-                       .x = x.bf16,
-                       .rows = rows,
-                       .out = Output::of(logits)};
-  multiply(queue, router, choose_tile(queue, router));
+  const Projection projection{.weight = args.router, .out = logits};
+  const bool routed = multiply_narrow(queue, input, {&projection, 1}, false);
+  const Prepared x = prepare(
+      queue, scope, input,
+      std::array{routed ? nullptr : args.router, args.routed.gate_up, args.shared.gate_up},
+      counts_of(lists));
+  if (!routed) {
+    const Product router{.weight = PackedMatrix::of(*args.router),
+                         .x = x.bf16,
+                         .rows = rows,
+                         .out = Output::of(logits)};
+    multiply(queue, router, choose_tile(queue, router));
+  }
 
   const Tensor weights = scope.take(rows, args.routing.slots(), DType::kF32);
   dispatch(queue, {.logits = logits, .routing = args.routing, .ids = args.ids, .weights = weights},

@@ -8,6 +8,7 @@ namespace {
 
 // Rows do not share an expert's weights here, and beyond this many that costs too much.
 constexpr int kMaxRows = 6;
+constexpr int kMaxSlots = kStripThreads / kStripRows;
 constexpr int kMaxUnits = 4;  // Pairs of gate and up strips in a block.
 
 struct Bank {
@@ -30,7 +31,7 @@ struct ExpertsParams {
 };
 
 // Grid: units, slots, rows.
-__global__ void __launch_bounds__(kStripThreads, 2)
+__global__ void __launch_bounds__(kStripThreads, 3)
     gate_up_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
   const int slot = blockIdx.y;
@@ -38,14 +39,14 @@ __global__ void __launch_bounds__(kStripThreads, 2)
   const bool routed = slot < p.routing.top_k;
   const PackedMatrix& weight = routed ? p.bank.routed : p.bank.shared;
   const int first_unit = blockIdx.x * p.units_per_block;
-  const int units = min(p.units_per_block, strip_count(weight.rows) - first_unit);
+  const int strips = 2 * min(p.units_per_block, strip_count(weight.rows) - first_unit);
   int expert = 0;
-  const auto strip_at = [&](int i) {
-    return Strip::of(weight, 2 * expert + i % 2, first_unit + i / 2);
+  const auto piece_at = [&](int strip, int block) {
+    return Piece::of(weight, 2 * expert + (strip & 1), first_unit + (strip >> 1), block);
   };
-  StripStream stream(p.bank.layout, weight.fp8, 2 * units);
-  if (!routed) stream.start(strip_at);
-  const RowReader<kStripWarps, 1> reader(p.x, row, 1);
+  StripStream<1> stream(p.bank.layout, weight.fp8, strips);
+  if (!routed) stream.start(piece_at);
+  RowReader<kStripWarps, 1> reader(p.x, row, 1);
 
   wait_for_previous();
   allow_next();  // No sooner, since the next kernel reads the logits without waiting.
@@ -56,72 +57,86 @@ __global__ void __launch_bounds__(kStripThreads, 2)
     }
     __syncthreads();
     expert = stream.control().experts[0];
-    stream.start(strip_at);
+    stream.start(piece_at);
   }
   stream.read_lines(reader);
-  stream.multiply<false>(0, 2 * units, 1, strip_at);
+  stream.multiply(0, piece_at);
 
-  const int unit = threadIdx.x / kStripRows;
+  // Gate and up lie in the two halves of a warp.
+  const int strip = threadIdx.x / kStripRows;
   const int stored = threadIdx.x % kStripRows;
-  const int col = shuffle_row(first_unit * kStripRows + threadIdx.x);
-  if (unit >= units || col >= weight.rows) return;
-  const float value = silu(stream.sum(2 * unit, stored)) * stream.sum(2 * unit + 1, stored);
-  const_cast<uint16_t*>(p.inner.data)[(row * p.slots + slot) * p.inner.stride + col] =
-      to_bf16(value);
+  if (strip >= strips) return;
+  const float sum = stream.sum(0, strip, stored, 0, weight.blocks);
+  const float value = silu(sum) * __shfl_down_sync(kAllLanes, sum, kStripRows);
+  const int col = shuffle_row((first_unit + strip / 2) * kStripRows + stored);
+  if (strip % 2 == 1 || col >= weight.rows) return;
+  const_cast<uint16_t*>(p.inner.data)[(row * p.slots + slot) * p.inner.stride + col] = to_bf16(value);
 #endif
 }
 
-// Grid: strips, rows. A block takes the same strip of every slot's expert.
-__global__ void __launch_bounds__(kStripThreads, 2)
+// The blocks that each slot takes of the down kernel's joined strip.
+PLAIT_HOST_DEVICE int slot_blocks(const PackedMatrix& down) { return round_up(down.blocks, 4); }
+
+// Grid: strips, rows. A block joins the same strip of every slot's expert into one long strip.
+__global__ void __launch_bounds__(kStripThreads, 3)
     down_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
   allow_next();
   const int row = blockIdx.y;
   const int thread = threadIdx.x;
-  StripStream stream(p.bank.layout, p.bank.routed.fp8, p.slots);
+  const unsigned joined = slot_blocks(p.bank.routed);
+  StripStream<1> stream(p.bank.layout, p.bank.routed.fp8, 1);
   StripLayout::Control& control = stream.control();
   if (thread < kWarpSize) {
     const Choice choice = choose_experts(p.logits + row * p.logits_stride, p.routing);
-    control.experts[thread] = choice.expert;
-    control.expert_weights[thread] = choice.weight;
+    if (thread < kMaxSlots) {
+      control.experts[thread] = choice.expert;
+      control.expert_weights[thread] = choice.weight;
+    }
   }
   __syncthreads();
-  const auto strip_at = [&](int slot) {
-    return slot < p.routing.top_k ? Strip::of(p.bank.routed, control.experts[slot], blockIdx.x)
-                                  : Strip::of(p.bank.shared, 0, blockIdx.x);
+  const auto piece_at = [&](int, unsigned block) {
+    const int slot = block / joined;
+    if (slot >= p.slots) return Piece{};
+    const bool routed = slot < p.routing.top_k;
+    return Piece::of(routed ? p.bank.routed : p.bank.shared, routed ? control.experts[slot] : 0,
+                     blockIdx.x, block % joined);
   };
-  stream.start(strip_at);
-  const RowReader<kStripWarps, 2> reader(p.inner, row * p.slots, p.slots);
+  stream.start(piece_at);
+  RowReader<kStripWarps, 3, false> reader(p.inner, row * p.slots, p.slots);
 
   // Half a warp for each of the strip's rows, and a lane of it for each slot.
-  const int stored = thread / 16;
-  const int slot = thread % 16;
+  const int stored = thread / kMaxSlots;
+  const int slot = thread % kMaxSlots;
   const int col = shuffle_row(blockIdx.x * kStripRows + stored);
-  const bool stores = stored < kStripRows && slot == 0 && col < p.x.width;
+  const bool stores = slot == 0 && col < p.x.width;
   uint16_t* residual = const_cast<uint16_t*>(p.x.data) + row * p.x.stride + col;
   wait_for_previous();
   const uint16_t old = stores ? __ldcg(residual) : 0;
-  stream.read_lines(reader);
-  stream.multiply<true>(0, p.slots, 1, strip_at);
-
-  if (blockIdx.x == 0 && thread < p.routing.top_k)
+  if (blockIdx.x == 0 && thread < p.routing.top_k) {
     p.ids[row * p.ids_stride + thread] = control.experts[thread];
-  if (stored >= kStripRows) return;
-  const float y = slot < p.slots ? round_bf16(stream.sum(slot, stored)) : 0;
+  }
+  stream.read_lines(reader, joined);
+  stream.multiply(0, piece_at);
+
+  float y = 0;
+  if (slot < p.slots) y = round_bf16(stream.sum(0, 0, stored, slot * joined, p.bank.routed.blocks));
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const float value = __shfl_sync(kAllLanes, y, i, 16);
+  for (int i = 0; i < kMaxSlots; ++i) {
+    const float value = __shfl_sync(kAllLanes, y, i, kMaxSlots);
     sum = i < p.slots ? fmaf(control.expert_weights[i], value, sum) : sum;
   }
   if (stores) *residual = to_bf16(sum + bf16_low(old));
 #endif
 }
 
+// Both kernels take all their strips in one round.
 std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matrix* shared,
-                            int strips, int lines) {
+                            int blocks, int strips) {
   const PackedMatrix packed = PackedMatrix::of(routed);
-  const auto layout = StripLayout::fit(queue, packed.blocks, strips, lines, strips);
+  const auto layout = StripLayout::fit(
+      queue, {.blocks = blocks, .fp8 = packed.fp8, .strips = strips, .together = strips});
   if (!layout) return std::nullopt;
   return Bank{packed, shared != nullptr ? PackedMatrix::of(*shared) : packed, *layout};
 }
@@ -131,17 +146,20 @@ std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matr
 bool moe_narrow(Queue& queue, const MoeArgs& args) {
   const int rows = args.x.rows;
   const int slots = args.routing.slots();
-  if (!queue.hopper() || rows > kMaxRows || slots > 16 ||
+  Prefetch prefetch = queue.lookahead().at_router(*args.router, knob("PF_MB", 12) << 20);
+  prefetch.bytes_per_cycle = knob("PF_RATE", 1400);
+  if (!queue.hopper() || queue.scratch().measuring() || rows > knob("MOE_ROWS", kMaxRows) || slots > kMaxSlots ||
       !shared_is_like_routed(args.routed, args.shared)) {
     return false;
   }
   const int width = args.routed.down->shape.cols;
   const int units = strip_count(width);
   const int units_per_block = std::min(
-      kMaxUnits, ceil_div(units, std::max(1, queue.sm_count() / std::max(1, rows * slots))));
-  const auto gate_up =
-      bank_of(queue, *args.routed.gate_up, args.shared.gate_up, 2 * units_per_block, 1);
-  const auto down = bank_of(queue, *args.routed.down, args.shared.down, slots, slots);
+      kMaxUnits, ceil_div(units, std::max(1, knob("GU_BLOCKS", queue.sm_count()) / std::max(1, rows * slots))));
+  const auto gate_up = bank_of(queue, *args.routed.gate_up, args.shared.gate_up,
+                               PackedMatrix::of(*args.routed.gate_up).blocks, 2 * units_per_block);
+  const auto down = bank_of(queue, *args.routed.down, args.shared.down,
+                            slots * slot_blocks(PackedMatrix::of(*args.routed.down)), 1);
   if (!gate_up || !down) return false;
 
   auto scope = queue.scratch().scope();
@@ -156,7 +174,7 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
                        .routing = args.routing,
                        .slots = slots,
                        .units_per_block = units_per_block};
-  if (!multiply_narrow(queue, params.x, {&router, 1}, false)) return false;
+  if (!multiply_narrow(queue, params.x, {&router, 1}, false, prefetch)) return false;
 
   const auto launch = [&](auto kernel, dim3 grid, const Bank& bank) {
     params.bank = bank;

@@ -116,7 +116,7 @@ __device__ __forceinline__ void store_quantized(const Activations& to, Corner co
     }
     const float scale = activation_scale(lane_max<4>(largest));
     if (corner.rows[row] < 0) continue;
-    const float factor = 1.0F / scale;
+    const float factor = inverse_scale(scale);
     std::byte* bytes = to.data + corner.rows[row] * to.stride_bytes + corner.col;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {

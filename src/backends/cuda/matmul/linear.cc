@@ -19,21 +19,20 @@ void multiply_tiled(Queue& queue, const Activations& x, const Projection& projec
   multiply(queue, product, choose_tile(queue, product));
 }
 
-// A dry run takes the tiled path, whose scratch covers the narrow one's at any smaller size.
-bool try_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
-                bool accumulate) {
-  return !queue.scratch().measuring() && multiply_narrow(queue, rows, projections, accumulate);
-}
-
 void project(Queue& queue, const Rows& rows, std::span<const Projection> projections,
              bool accumulate) {
-  if (try_narrow(queue, rows, projections, accumulate)) return;
+  if (multiply_narrow(queue, rows, projections, accumulate)) return;
+  // A small matrix beside a large one may still suit the narrow kernel.
+  std::vector<Projection> tiled;
   std::vector<const Matrix*> weights;
-  weights.reserve(projections.size());
-  for (const Projection& projection : projections) weights.push_back(projection.weight);
+  for (const Projection& projection : projections) {
+    if (multiply_narrow(queue, rows, {&projection, 1}, accumulate)) continue;
+    tiled.push_back(projection);
+    weights.push_back(projection.weight);
+  }
   auto scope = queue.scratch().scope();
   const Prepared x = prepare(queue, scope, rows, weights);
-  for (const Projection& projection : projections) {
+  for (const Projection& projection : tiled) {
     multiply_tiled(queue, x.for_weight(*projection.weight), projection, accumulate);
   }
 }
@@ -45,6 +44,7 @@ void linear(Queue& queue, const LinearArgs& args) {
 }
 
 void norm_linear(Queue& queue, const NormLinearArgs& args) {
+  queue.lookahead().at_projection(*args.projections.front().weight);
   project(queue, Rows::of(args.x, args.norm), args.projections, false);
 }
 
@@ -55,7 +55,7 @@ void mlp(Queue& queue, const MlpArgs& args) {
     auto scope = queue.scratch().scope();
     const Projection inner{.weight = args.gate_up,
                            .out = scope.take(rows.count, args.down->shape.cols)};
-    if (try_narrow(queue, rows, {&inner, 1}, false)) {
+    if (multiply_narrow(queue, rows, {&inner, 1}, false)) {
       project(queue, Rows::of(inner.out), {&down, 1}, true);
       return;
     }

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/cuda/matmul/narrow.h"
 #include "backends/cuda/matmul/output.cuh"
 #include "backends/cuda/matmul/strips.cuh"
@@ -5,9 +7,10 @@
 namespace plait::cuda {
 namespace {
 
-constexpr int kMaxRows = 8;
+constexpr int kMaxLines = 8;
 constexpr int kMaxJobs = 4;
-constexpr int kPartialBytesPerRow = 9 << 10;
+// More rows are split into groups that each read all the weights, which pays only so far.
+constexpr int kMaxGroups = 16;
 
 // One projection. A unit is a strip of its outputs: one strip of weights, or two when gated.
 struct Job {
@@ -16,16 +19,34 @@ struct Job {
   StripLayout layout;
   int first_block;
   int units_per_block;
-  int units_per_round;
 };
 
 struct NarrowParams {
   Rows rows;
+  Prefetch prefetch;
   int job_count;
   Job jobs[kMaxJobs];
 };
 
-__global__ void __launch_bounds__(kStripThreads, 2)
+#if PLAIT_HOPPER
+// Asked for all at once, these bytes would hold up the small reads that the running kernels wait on.
+__device__ void prefetch_steadily(const Prefetch& prefetch) {
+  constexpr int kChunkBytes = 4096;
+  const int block = blockIdx.y * gridDim.x + blockIdx.x;
+  const int stride = gridDim.x * gridDim.y * kChunkBytes;
+  const int cycles = stride / prefetch.bytes_per_cycle;
+  uint32_t due = clock();
+  for (int at = block * kChunkBytes; at < prefetch.bytes; at += stride, due += cycles) {
+    while (static_cast<int32_t>(static_cast<uint32_t>(clock()) - due) < 0) {
+    }
+    bulk_prefetch(prefetch.data + at, kChunkBytes);
+  }
+}
+#endif
+
+// Grid: the jobs' units, groups of kLines rows.
+template <int kLines, bool kNormed>
+__global__ void __launch_bounds__(kStripThreads, kLines <= 2 ? 3 : 2)
     narrow_kernel(const __grid_constant__ NarrowParams p) {
 #if PLAIT_HOPPER
   allow_next();
@@ -33,55 +54,55 @@ __global__ void __launch_bounds__(kStripThreads, 2)
   while (which + 1 < p.job_count && blockIdx.x >= p.jobs[which + 1].first_block) ++which;
   const Job& job = p.jobs[which];
   const int first_unit = (blockIdx.x - job.first_block) * job.units_per_block;
-  const int units = min(job.units_per_block, strip_count(job.weight.rows) - first_unit);
   const int gated = job.weight.gated ? 1 : 0;
-  const int lines = p.rows.count;
+  const int strips = min(job.units_per_block, strip_count(job.weight.rows) - first_unit) << gated;
+  const int first_line = blockIdx.y * kLines;
+  const int lines = min(kLines, p.rows.count - first_line);
 
-  const auto strip_at = [&](int i) {
-    return Strip::of(job.weight, i & gated, first_unit + (i >> gated));
+  const auto piece_at = [&](int strip, int block) {
+    return Piece::of(job.weight, strip & gated, first_unit + (strip >> gated), block);
   };
-  StripStream stream(job.layout, job.weight.fp8, units << gated);
-  stream.start(strip_at);
-  const RowReader<kStripWarps, 2> reader(p.rows, 0, lines);
+  StripStream<kLines> stream(job.layout, job.weight.fp8, strips);
+  stream.start(piece_at);
+  RowReader<kStripWarps, kNormed ? 3 : 5, kNormed> reader(p.rows, first_line, lines);
 
-  // In each round, a thread finishes one output.
+  // In each round a thread has one sum. Gate and up lie in the two halves of a warp.
+  const int round_strips = job.layout.round_strips;
   const int row = threadIdx.x % kStripRows;
-  const int unit = threadIdx.x / kStripRows / lines;
-  const int line = threadIdx.x / kStripRows - unit * lines;
-  const auto column = [&](int first) {
-    const int col = shuffle_row((first_unit + first + unit) * kStripRows + row);
-    return unit < job.units_per_round && first + unit < units && col < job.out.cols ? col : -1;
+  const int line = threadIdx.x / kStripRows / round_strips;
+  const int own_strip = threadIdx.x / kStripRows - line * round_strips;
+  const auto column = [&](int strip) {
+    const int col = shuffle_row((first_unit + (strip >> gated)) * kStripRows + row);
+    return line < lines && strip < strips && col < job.out.cols ? col : -1;
   };
-  int col = column(0);
+  int col = column(own_strip);
+  if (threadIdx.x == 0 && p.prefetch.bytes > 0) prefetch_steadily(p.prefetch);
+  __syncwarp();
   wait_for_previous();
-  Addends addends = col >= 0 ? load_addends(job.out, line, col) : Addends{};
+  Addends addends = col >= 0 ? load_addends(job.out, first_line + line, col) : Addends{};
   stream.read_lines(reader);
 
-  for (int first = 0; first < units;) {
-    const int end = min(first + job.units_per_round, units);
-    stream.multiply<false>(first << gated, end << gated, lines, strip_at);
-    if (col >= 0) {
-      const int entry = (unit << gated) * lines + line;
-      float sum = stream.sum(entry, row);
-      if (gated != 0) sum = silu(sum) * stream.sum(entry + lines, row);
-      store_output(job.out, line, col, sum, addends);
+  for (int first = 0;;) {
+    stream.multiply(first, piece_at);
+    float sum = col >= 0 ? stream.sum(line, first + own_strip, row, 0, job.weight.blocks) : 0;
+    if (gated != 0) sum = silu(sum) * __shfl_down_sync(kAllLanes, sum, kStripRows);
+    if (col >= 0 && (own_strip & gated) == 0) {
+      store_output(job.out, first_line + line, col, sum, addends);
     }
-    first = end;
-    col = column(first);
-    if (col >= 0) addends = load_addends(job.out, line, col);
-    if (first < units) __syncthreads();
+    first += round_strips;
+    if (first >= strips) return;
+    col = column(first + own_strip);
+    if (col >= 0) addends = load_addends(job.out, first_line + line, col);
+    __syncthreads();
   }
 #endif
 }
 
-// Gives every block about as many bytes, and every multiprocessor at most one block.
-int share_out(std::span<Job> jobs, int most_blocks) {
-  const auto unit_pieces = [](const Job& job) {
-    return job.weight.blocks * job.weight.sections_per_matrix();
-  };
-  int64_t total = 0;
-  for (const Job& job : jobs) total += int64_t{strip_count(job.weight.rows)} * unit_pieces(job);
-  for (int64_t share = ceil_div(total, most_blocks);; share += 1 + share / 256) {
+int unit_pieces(const Job& job) { return job.weight.blocks * job.weight.sections_per_matrix(); }
+
+// Gives every block about as many bytes.
+int share_out(std::span<Job> jobs, int64_t pieces, int most_blocks) {
+  for (int64_t share = ceil_div(pieces, most_blocks);; share += 1 + share / 256) {
     int blocks = 0;
     for (Job& job : jobs) {
       job.first_block = blocks;
@@ -92,39 +113,60 @@ int share_out(std::span<Job> jobs, int most_blocks) {
   }
 }
 
+template <bool kNormed>
+auto kernel_for(int lines) {
+  if (lines <= 2) return lines == 1 ? narrow_kernel<1, kNormed> : narrow_kernel<2, kNormed>;
+  return lines == 4 ? narrow_kernel<4, kNormed> : narrow_kernel<kMaxLines, kNormed>;
+}
+
 }  // namespace
 
 bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
-                     bool accumulate) {
-  if (!queue.hopper() || rows.count == 0 || rows.count > kMaxRows ||
-      projections.size() > kMaxJobs) {
+                     bool accumulate, const Prefetch& prefetch) {
+  const int least_groups = ceil_div(rows.count, kMaxLines);
+  if (!queue.hopper() || queue.scratch().measuring() || rows.count == 0 ||
+      least_groups > kMaxGroups || projections.size() > kMaxJobs) {
     return false;
   }
-  NarrowParams params{.rows = rows};
+  NarrowParams params{.rows = rows, .prefetch = prefetch};
+  int units = 0;
+  int64_t pieces = 0;
   for (const Projection& projection : projections) {
-    params.jobs[params.job_count++] = {
-        .weight = PackedMatrix::of(*projection.weight),
-        .out = Output::of(projection.out, projection.bias, accumulate)};
+    Job& job = params.jobs[params.job_count++];
+    job = {.weight = PackedMatrix::of(*projection.weight),
+           .out = Output::of(projection.out, projection.bias, accumulate)};
+    units += strip_count(job.weight.rows);
+    pieces += int64_t{strip_count(job.weight.rows)} * unit_pieces(job);
   }
+  const int64_t bytes = pieces * kStripRows * kBlockBytes;
+  if (least_groups > 1 && least_groups * bytes > int64_t{knob("GROUP_MB", 36)} << 20) return false;
+
+  // A small matrix leaves multiprocessors free to take fewer rows each.
+  int lines = 1;
+  while (lines < std::min(rows.count, kMaxLines) &&
+         units * ceil_div(rows.count, lines) > queue.sm_count()) {
+    lines *= 2;
+  }
+  const int groups = ceil_div(rows.count, lines);
   const std::span jobs(params.jobs, params.job_count);
-  const int blocks = share_out(jobs, queue.sm_count());
+  const int blocks = share_out(jobs, pieces, std::max(queue.sm_count() / groups, params.job_count));
 
   size_t shared_bytes = 0;
   for (Job& job : jobs) {
     const int sections = job.weight.sections_per_matrix();
-    const int unit_bytes =
-        sections * job.weight.blocks * StripLayout::kPartialFloats * sizeof(float);
-    job.units_per_round = std::min({job.units_per_block, kStripThreads / kStripRows / rows.count,
-                                    std::max(1, kPartialBytesPerRow / unit_bytes)});
-    const auto layout = StripLayout::fit(queue, job.weight.blocks, job.units_per_block * sections,
-                                         rows.count, job.units_per_round * sections * rows.count);
+    const auto layout = StripLayout::fit(queue, {.blocks = job.weight.blocks,
+                                                 .fp8 = job.weight.fp8,
+                                                 .strips = job.units_per_block * sections,
+                                                 .together = sections,
+                                                 .lines = lines});
     if (!layout) return false;
     job.layout = *layout;
     shared_bytes = std::max<size_t>(shared_bytes, layout->bytes);
   }
-  queue.launch(narrow_kernel,
-               {.grid = dim3(blocks), .threads = kStripThreads, .shared_bytes = shared_bytes},
-               params);
+  queue.launch(
+      rows.norm.weight != nullptr ? kernel_for<true>(lines) : kernel_for<false>(lines),
+      {.grid = dim3(blocks, groups), .threads = kStripThreads, .shared_bytes = shared_bytes},
+      params);
   return true;
 }
 

@@ -11,8 +11,9 @@
 
 namespace plait::cuda {
 
-// Returns false, having queued nothing, when the work does not suit this kernel.
+// Returns false, having queued nothing, when the work does not suit this kernel. So does a dry
+// run: the tiled path's scratch covers this one's at any smaller size.
 bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
-                     bool accumulate);
+                     bool accumulate, const Prefetch& prefetch = {});
 
 }  // namespace plait::cuda

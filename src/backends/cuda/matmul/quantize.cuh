@@ -25,8 +25,18 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[8], flo
   return largest;
 }
 
+// The next two round as divisions do. Their arguments are far from the ends of the range, so one
+// correction step is enough, and no branch holds up a kernel whose latency counts.
 __device__ __forceinline__ float activation_scale(float largest) {
-  return fmaxf(largest, kMinActivationRange) / kE4M3Max;
+  const float range = fmaxf(largest, kMinActivationRange);
+  const float guess = range * (1 / kE4M3Max);
+  return fmaf(fmaf(-kE4M3Max, guess, range), 1 / kE4M3Max, guess);
+}
+
+__device__ __forceinline__ float inverse_scale(float scale) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(scale));
+  return fmaf(fmaf(-scale, guess, 1), guess, guess);
 }
 
 struct Quantized {
@@ -38,8 +48,12 @@ struct Quantized {
 __device__ __forceinline__ Quantized quantize_groups(uint4 bf16) {
   float values[8];
   unpack_bf16(bf16, values);
-  const float scale = activation_scale(lane_max<16>(largest_magnitude(values)));
-  return {pack_e4m3(values, 1.0F / scale), scale};
+  const uint32_t own = __float_as_uint(largest_magnitude(values));
+  const bool upper = threadIdx.x % kWarpSize >= kWarpSize / 2;
+  const uint32_t of_lower = __reduce_max_sync(kAllLanes, upper ? 0 : own);
+  const uint32_t of_upper = __reduce_max_sync(kAllLanes, upper ? own : 0);
+  const float scale = activation_scale(__uint_as_float(upper ? of_upper : of_lower));
+  return {pack_e4m3(values, inverse_scale(scale)), scale};
 }
 
 }  // namespace plait::cuda

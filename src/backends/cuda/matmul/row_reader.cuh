@@ -9,8 +9,8 @@
 
 namespace plait::cuda {
 
-// Each warp keeps its first kHeld spans in registers, and reads any others twice.
-template <int kWarps, int kHeld>
+// A warp has kHeld spans in registers at a time. If it has more, a norm makes it read them twice.
+template <int kWarps, int kHeld, bool kMayNorm = true>
 class RowReader {
  public:
   // Fetches the norm's weights, so it belongs before wait_for_previous().
@@ -19,42 +19,26 @@ class RowReader {
         data_(rows.data + first_row * rows.stride),
         spans_(rows.spans()),
         total_(count * spans_) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      places_[i] = place_of(i);
-      if (normed()) weights_[i] = load_weights(places_[i]);
-    }
+    if (normed()) load_weights(0);
   }
 
   // Calls sink(row, col, eight BF16 values) from whole warps; the last span is padded with zeros.
   // `sums` is shared memory for a float per span. All threads of the block must come here.
   template <typename Sink>
-  __device__ void read(float* sums, Sink sink) const {
-    uint4 held[kHeld];
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = load(places_[i]);
-
+  __device__ void read(float* sums, Sink sink) {
+    load(0);
     if (normed()) {
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        if (has(i)) sum_squares(held[i], sums + span_of(i));
-      }
-      for (int i = kHeld; has(i); ++i) sum_squares(load(place_of(i)), sums + span_of(i));
+      for_each_span([&](int index, int, uint4 values) { sum_squares(values, sums + index); }, false);
+      if (has(kHeld)) load(0);
       __syncthreads();
     }
-
-    const auto emit = [&](Place place, uint4 values, const Weights& weights) {
-      if (normed()) values = normalize(values, weights, sums + place.row * spans_);
-      sink(place.row, place.col, values);
-    };
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (has(i)) emit(places_[i], held[i], weights_[i]);
-    }
-    for (int i = kHeld; has(i); ++i) {
-      const Place place = place_of(i);
-      emit(place, load(place), normed() ? load_weights(place) : Weights{});
-    }
+    for_each_span(
+        [&](int index, int held, uint4 values) {
+          const Place place = place_of(index);
+          if (normed()) values = normalize(values, weights_[held], sums + place.row * spans_);
+          sink(place.row, place.col, values);
+        },
+        normed());
   }
 
  private:
@@ -68,24 +52,52 @@ class RowReader {
     float4 high;
   };
 
-  __device__ bool normed() const { return rows_.norm.weight != nullptr; }
+  __device__ bool normed() const { return kMayNorm && rows_.norm.weight != nullptr; }
+  // The warp's i-th span, among those of all rows.
   __device__ static int span_of(int i) { return threadIdx.x / kWarpSize + i * kWarps; }
   __device__ bool has(int i) const { return span_of(i) < total_; }
 
-  __device__ Place place_of(int i) const {
-    const int row = span_of(i) / spans_;
-    const int col = (span_of(i) - row * spans_) * kSpanElements + threadIdx.x % kWarpSize * 8;
-    return {row, col, has(i) && col < rows_.width};
+  __device__ Place place_of(int span) const {
+    const int row = __umulhi(2 * span, rows_.span_inverse);
+    const int col = (span - row * spans_) * kSpanElements + threadIdx.x % kWarpSize * 8;
+    return {row, col, span < total_ && col < rows_.width};
   }
 
-  __device__ uint4 load(Place place) const {
-    const auto* from = reinterpret_cast<const uint4*>(data_ + place.row * rows_.stride + place.col);
-    return place.inside ? __ldcg(from) : uint4{};
+  __device__ void load(int first) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const Place place = place_of(span_of(first + i));
+      const uint16_t* from = data_ + place.row * rows_.stride + place.col;
+      values_[i] = place.inside ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
+    }
   }
 
-  __device__ Weights load_weights(Place place) const {
-    const auto* from = reinterpret_cast<const float4*>(rows_.norm.weight + place.col);
-    return place.inside ? Weights{from[0], from[1]} : Weights{};
+  __device__ void load_weights(int first) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const Place place = place_of(span_of(first + i));
+      const auto* from = reinterpret_cast<const float4*>(rows_.norm.weight + place.col);
+      weights_[i] = place.inside ? Weights{from[0], from[1]} : Weights{};
+    }
+  }
+
+  // The first spans have been loaded. The next ones are in flight while these are visited.
+  template <typename Visit>
+  __device__ void for_each_span(Visit visit, bool with_weights) {
+#pragma unroll 1
+    for (int first = 0;; first += kHeld) {
+      uint4 values[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) values[i] = values_[i];
+      const bool more = has(first + kHeld);
+      if (more) load(first + kHeld);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        if (has(first + i)) visit(span_of(first + i), i, values[i]);
+      }
+      if (!more) return;
+      if (with_weights) load_weights(first + kHeld);
+    }
   }
 
   __device__ static void sum_squares(uint4 packed, float* to) {
@@ -116,7 +128,7 @@ class RowReader {
   const uint16_t* data_;
   int spans_;
   int total_;
-  Place places_[kHeld];
+  uint4 values_[kHeld];
   Weights weights_[kHeld] = {};
 };
 

@@ -1,91 +1,37 @@
-// The core of the narrow kernels: a block streams strips of 16 stored rows through the tensor
-// cores.
+// The core of the narrow kernels: a block streams strips of 16 stored rows through tensor cores.
 //
 // wgmma wants 64 rows, which would leave most multiprocessors without work. So its four warps take
-// the same 16 rows over four consecutive blocks of K. The other operand has those four blocks of
-// two input lines as its eight rows, and each warp keeps the two columns that match its own block.
-// The partial sums meet in shared memory, where they are added in order.
+// the same 16 rows over four consecutive blocks of K. The other operand has eight consecutive
+// blocks of an input line, an octet, as its rows, and each warp keeps the column that matches its
+// own block. The partial sums meet in shared memory, where they are added in order.
+//
+// The loop is kept short on purpose: two blocks of one kernel may land on one multiprocessor, and
+// must then still keep up with memory.
 #pragma once
-
-#include <algorithm>
-#include <optional>
 
 #include "backends/cuda/matmul/quantize.cuh"
 #include "backends/cuda/matmul/row_reader.cuh"
+#include "backends/cuda/matmul/strip_layout.h"
 #include "backends/cuda/ptx/wgmma.cuh"
-#include "backends/cuda/queue.h"
-#include "backends/cuda/weights/packed.h"
 
 namespace plait::cuda {
 
-inline constexpr int kStripRows = 16;
-inline constexpr int kStripWarps = 16;
-inline constexpr int kStripThreads = kStripWarps * kWarpSize;
+// One block of K of one strip. Without elements, it is padding.
+struct Piece {
+  const std::byte* elements = nullptr;
+  const float* scale = nullptr;
 
-// A block's shared memory: the ring of weights, then what these offsets name.
-struct StripLayout {
-  static constexpr int kPieceBytes = kStripRows * kBlockBytes;
-  static constexpr int kRingBytes = kStripWarps * kPieceBytes;  // For each unit of depth.
-  static constexpr int kOperandBytes = 8 * kBlockBytes;
-  static constexpr int kMaxDepth = 3;
-  static constexpr int kPartialFloats = kStripRows + 1;  // The sums, then their scale.
-
-  int blocks;
-  int quads;  // Fours of blocks.
-  int depth;
-  int operands;
-  int control;
-  int line_scales;
-  int partials;
-  int bytes;
-
-  struct Control {
-    uint64_t barriers[kStripWarps][kMaxDepth];
-    float scales[kStripWarps][kMaxDepth];
-    int32_t experts[kWarpSize];
-    float expert_weights[kWarpSize];
-  };
-
-  // For `strips` in all and `lines` of input, with `entries` products of the two held at a time.
-  static std::optional<StripLayout> fit(const Queue& queue, int blocks, int strips, int lines,
-                                        int entries) {
-    StripLayout layout{.blocks = blocks, .quads = ceil_div(blocks, 4)};
-    const auto place = [&](int depth) {
-      layout.depth = depth;
-      layout.operands = depth * kRingBytes;
-      layout.control = layout.operands + ceil_div(lines, 2) * layout.quads * kOperandBytes;
-      layout.line_scales = layout.control + sizeof(Control);
-      layout.partials = layout.line_scales + sizeof(float) * lines * 4 * layout.quads;
-      layout.bytes = layout.partials + sizeof(float) * entries * blocks * kPartialFloats;
-      return static_cast<size_t>(layout.bytes);
-    };
-    // With at most half of the memory, the next kernel can start its own fetches beside this one.
-    const size_t half = queue.max_shared_bytes() / 2 - 512;
-    const int wanted = std::min(kMaxDepth, ceil_div(strips * layout.quads, 4));
-    if (place(wanted) <= half || place(std::min(wanted, 2)) <= queue.max_shared_bytes())
-      return layout;
-    return std::nullopt;
+  __device__ static Piece of(const PackedMatrix& matrix, int section, int strip, int block) {
+    if (block >= matrix.blocks) return {};
+    return {matrix.stored(section, strip * kStripRows) + block * kPanelBytes,
+            matrix.scales_of(section, strip * kStripRows) + block};
   }
 };
-
-struct Strip {
-  const std::byte* elements;
-  const float* scales;
-
-  __device__ static Strip of(const PackedMatrix& matrix, int section, int index) {
-    return {matrix.stored(section, index * kStripRows),
-            matrix.scales_of(section, index * kStripRows)};
-  }
-};
-
-// Strips that cover a section's rows, which are shuffled among 32.
-PLAIT_HOST_DEVICE inline int strip_count(int rows) {
-  return round_up(rows, kShuffledRows) / kStripRows;
-}
 
 #if PLAIT_HOPPER
 
-// All threads of the block make every call. `strip_at(i)` gives strip i of the block's `strips`.
+// All threads of the block make every call but sum(). `piece_at(strip, block)` finds the weights.
+template <int kLines>
 class StripStream {
  public:
   __device__ StripStream(const StripLayout& layout, bool fp8, int strips)
@@ -98,31 +44,42 @@ class StripStream {
       fence_async_proxy();
     }
     __syncwarp();
-    step(fetched_, warp_ / 4);
-    used_ = fetched_;
+    advance(warp_ / 4);
   }
 
   __device__ StripLayout::Control& control() const {
     return *at<StripLayout::Control>(layout_.control);
   }
 
-  template <typename StripAt>
-  __device__ void start(StripAt strip_at) {
-    for (int slot = 0; slot < layout_.depth; ++slot) fetch(slot, strip_at);
+  template <typename PieceAt>
+  __device__ void start(PieceAt piece_at) {
+    look_up(piece_at);
+    if (lane() < 2 * layout_.depth) fetch(lane() / 2);
+    __syncwarp();
+    fetched_ = layout_.depth;
+    if (!fp8_) return;
+    for (unsigned i = threadIdx.x; i < strips_ * layout_.blocks(); i += kStripThreads) {
+      const Piece piece = piece_at(i / layout_.blocks(), i % layout_.blocks());
+      if (piece.elements == nullptr) continue;
+      copy_word_async(shared_address(at<float>(layout_.weight_scales) + i), piece.scale);
+    }
+    commit_copies();
   }
 
-  // Row i of the reader becomes line i.
+  // Row i of the reader becomes line i. With `joined_blocks`, the rows make one line instead, of
+  // which each takes that many blocks.
   template <typename Reader>
-  __device__ void read_lines(const Reader& reader) const {
-    reader.read(at<float>(layout_.partials), [&](int line, int col, uint4 values) {
-      const int byte = fp8_ ? col : 2 * col;
-      const int block = byte / kBlockBytes;
-      std::byte* to = at<std::byte>(operand(line / 2, block / 4)) +
-                      swizzle(block % 4 * 2 + line % 2, byte % kBlockBytes);
+  __device__ void read_lines(Reader& reader, int joined_blocks = 0) const {
+    reader.read(at<float>(layout_.partials), [&](int row, int col, uint4 values) {
+      const unsigned byte = fp8_ ? col : 2 * col;
+      const unsigned line = joined_blocks > 0 ? 0 : row;
+      const unsigned block = row * joined_blocks + byte / kBlockBytes;
+      std::byte* to = at<std::byte>(layout_.operands + (block / 8 * kLines + line) * kOctetBytes) +
+                      swizzle(block % 8, byte % kBlockBytes);
       if (fp8_) {
         const Quantized quantized = quantize_groups(values);
         *reinterpret_cast<uint2*>(to) = quantized.bytes;
-        if (byte % kBlockBytes == 0) line_scale(line, block) = quantized.scale;
+        if (byte % kBlockBytes == 0) line_scales(line)[block] = quantized.scale;
       } else {
         *reinterpret_cast<uint4*>(to) = values;
       }
@@ -131,90 +88,102 @@ class StripStream {
     __syncthreads();
   }
 
-  // Multiplies strips [first, end) by lines [0, lines), or with kOwnLine strip i by line i alone.
-  // Entry (strip − first) · lines + line is then ready for sum().
-  template <bool kOwnLine, typename StripAt>
-  __device__ void multiply(int first, int end, int lines, StripAt strip_at) {
+  // Multiplies the next round of strips, which starts at `first`, and makes them ready for sum().
+  template <typename PieceAt>
+  __device__ void multiply(int first, PieceAt piece_at) {
+    const int end = min(first + layout_.round_strips, strips_);
     const int own = warp_ % 4;
-    while (used_.strip < end) {
-      const int block = 4 * used_.quad + own;
-      const int first_line = kOwnLine ? used_.strip : 0;
-      const uint32_t weights = shared_address(piece(slot_, warp_ - own));
-      barrier_wait(barrier(slot_), parity_);
-      const float weight_scale = control().scales[warp_][slot_];
+    // Column `own` of the first product and `own + 4` of the second are the warp's.
+    const bool second = lane() % 4 >= 2;
+    const bool keeps = lane() % 2 == own / 2;
+    const bool odd = own % 2 == 1;
+    const int strip_floats = kStripRows * layout_.row_floats();
+    const int line_floats = layout_.round_strips * strip_floats;
+    float* const own_partials = partials(0, 0, lane() / 4) + own + (second ? 4 : 0);
 
-      for (int pair = first_line / 2; 2 * pair < first_line + lines; ++pair) {
-        float partials[4] = {};
-        const uint32_t inputs = shared_address(at<std::byte>(operand(pair, used_.quad)));
-        if (fp8_) {
-          multiply_block<true>(partials, weights, inputs);
-        } else {
-          multiply_block<false>(partials, weights, inputs);
-        }
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const int line = 2 * pair + i - first_line;
-          if (lane() % 4 != own || block >= layout_.blocks || line < 0 || line >= lines) continue;
-          float* to = partial((used_.strip - first) * lines + line, block);
-          to[lane() / 4] = partials[i];
-          to[lane() / 4 + 8] = partials[2 + i];
-          if (lane() == own)
-            to[kStripRows] = fp8_ ? line_scale(2 * pair + i, block) * weight_scale : 1;
-        }
+    float low[4 * kLines] = {};
+    float high[4 * kLines] = {};
+    while (strip_ < end) {
+      const uint32_t weights = slot_address(slot_);
+      const uint32_t inputs =
+          shared_address(at<std::byte>(layout_.operands)) + octet_ * kLines * kOctetBytes;
+      barrier_wait(barrier(slot_), parity_);
+      if (fp8_) {
+        multiply_two_blocks<true>(low, high, weights, weights + kPanelBytes, inputs);
+      } else {
+        multiply_two_blocks<false>(low, high, weights, weights + kPanelBytes, inputs);
       }
+
+      if (fetched_ % kLookedUp == 0) look_up(piece_at);
+      if (lane() / 2 == fetched_ % kLookedUp) fetch(slot_);
       __syncwarp();
-      fetch(slot_, strip_at);
-      step(used_, 4);
+      ++fetched_;
+
+      float* to = own_partials + (strip_ - first) * strip_floats + 8 * octet_;
+#pragma unroll
+      for (int i = 0; i < 2 * kLines; ++i) {
+        const float from_low = odd ? low[2 * i + 1] : low[2 * i];
+        const float from_high = odd ? high[2 * i + 1] : high[2 * i];
+        if (keeps) to[i / 2 * line_floats + i % 2 * strip_floats / 2] = second ? from_high : from_low;
+      }
+      advance(2);
       if (++slot_ == layout_.depth) {
         slot_ = 0;
         parity_ ^= 1;
       }
     }
+    first_ = first;
+    wait_copies<0>();
     __syncthreads();
   }
 
-  // For any one thread.
-  __device__ float sum(int entry, int row) const {
-    const float* from = partial(entry, 0);
+  // One output of the last round, over `count` blocks from `block`, which is a multiple of 4.
+  __device__ float sum(int line, int strip, int row, int block, int count) const {
+    const auto fours = [&](const float* from) {
+      return reinterpret_cast<const float4*>(from + block);
+    };
+    const float4* terms = fours(partials(line, strip - first_, row));
+    const float4* inputs = fours(line_scales(line));
+    const float4* weights = fours(at<float>(layout_.weight_scales) + strip * layout_.blocks());
     float total = 0;
-#pragma unroll 8
-    for (int block = 0; block < layout_.blocks; ++block, from += StripLayout::kPartialFloats) {
-      total = fmaf(from[row], from[kStripRows], total);
+#pragma unroll 4
+    for (int i = 0; 4 * i < count; ++i) {
+      const float4 term = terms[i];
+      const float4 x = fp8_ ? inputs[i] : float4{1, 1, 1, 1};
+      const float4 w = fp8_ ? weights[i] : float4{1, 1, 1, 1};
+      total = fmaf(term.x, x.x * w.x, total);
+      if (4 * i + 1 < count) total = fmaf(term.y, x.y * w.y, total);
+      if (4 * i + 2 < count) total = fmaf(term.z, x.z * w.z, total);
+      if (4 * i + 3 < count) total = fmaf(term.w, x.w * w.w, total);
     }
     return total;
   }
 
  private:
-  // The warpgroups take the quads of all strips in turn.
-  struct Cursor {
-    int strip = 0;
-    int quad = 0;
-  };
+  static constexpr unsigned kLookedUp = kWarpSize / 2;
+  static constexpr int kOctetBytes = StripLayout::kOctetBytes;
 
-  __device__ void step(Cursor& cursor, int quads) const {
-    for (cursor.quad += quads; cursor.quad >= layout_.quads; cursor.quad -= layout_.quads)
-      ++cursor.strip;
+  // The two warpgroups take the octets of all strips in turn.
+  __device__ void advance(int octets) {
+    for (octet_ += octets; octet_ >= layout_.octets; octet_ -= layout_.octets) ++strip_;
+  }
+
+  // Each lane finds one of the two pieces of one of the warp's next turns.
+  template <typename PieceAt>
+  __device__ void look_up(PieceAt piece_at) {
+    const unsigned index = 2 * (fetched_ + lane() / 2) + warp_ / 4;
+    const int strip = index / layout_.octets;
+    const int block = index % layout_.octets * 8 + lane() % 2 * 4 + warp_ % 4;
+    source_ = strip < strips_ ? piece_at(strip, block).elements : nullptr;
   }
 
   // Each warp fetches the rows that it multiplies, and so needs no other warp's leave to refill.
-  template <typename StripAt>
-  __device__ void fetch(int slot, StripAt strip_at) {
-    if (fetched_.strip >= strips_) return;
-    if (lane() == 0) {
-      const int block = 4 * fetched_.quad + warp_ % 4;
-      const bool inside = block < layout_.blocks;
-      barrier_expect(barrier(slot), inside ? StripLayout::kPieceBytes : 0);
-      if (inside) {
-        const Strip strip = strip_at(fetched_.strip);
-        bulk_load_once(shared_address(piece(slot, warp_)), strip.elements + block * kPanelBytes,
-                       StripLayout::kPieceBytes, barrier(slot));
-        if (fp8_)
-          copy_word_async(shared_address(&control().scales[warp_][slot]), strip.scales + block);
-      }
-      barrier_arrive_after_copies(barrier(slot));
-    }
-    __syncwarp();
-    step(fetched_, 4);
+  __device__ void fetch(int slot) const {
+    constexpr int kBytes = kStripRows * kBlockBytes;
+    barrier_expect(barrier(slot), source_ != nullptr ? kBytes : 0);
+    if (source_ == nullptr) return;
+    const uint32_t to = slot_address(slot) + lane() % 2 * kPanelBytes + warp_ % 4 * kBytes;
+    bulk_load_once(to, source_, kBytes, barrier(slot));
   }
 
   template <typename T>
@@ -223,32 +192,32 @@ class StripStream {
     return reinterpret_cast<T*>(strip_memory + offset);
   }
 
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ static std::byte* piece(int slot, int warp) {
-    return at<std::byte>(slot * StripLayout::kRingBytes + warp * StripLayout::kPieceBytes);
+  __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+  __device__ uint32_t slot_address(int slot) const {
+    return shared_address(at<std::byte>(0)) + (2 * slot + warp_ / 4) * 2 * kPanelBytes;
   }
   __device__ uint32_t barrier(int slot) const {
     return shared_address(&control().barriers[warp_][slot]);
   }
-  __device__ int operand(int pair, int quad) const {
-    return layout_.operands + (pair * layout_.quads + quad) * StripLayout::kOperandBytes;
+  __device__ float* line_scales(int line) const {
+    return at<float>(layout_.line_scales) + line * layout_.blocks();
   }
-  __device__ float& line_scale(int line, int block) const {
-    return at<float>(layout_.line_scales)[line * 4 * layout_.quads + block];
-  }
-  __device__ float* partial(int entry, int block) const {
-    return at<float>(layout_.partials) +
-           (entry * layout_.blocks + block) * StripLayout::kPartialFloats;
+  __device__ float* partials(int line, int strip, int row) const {
+    const int entry = line * layout_.round_strips + strip;
+    return at<float>(layout_.partials) + (entry * kStripRows + row) * layout_.row_floats();
   }
 
-  const StripLayout& layout_;
-  bool fp8_;
-  int strips_;
-  int warp_;
-  Cursor fetched_;
-  Cursor used_;
+  const StripLayout layout_;
+  const bool fp8_;
+  const int strips_;
+  const unsigned warp_;
+  const std::byte* source_ = nullptr;
+  unsigned fetched_ = 0;  // Turns of this warp.
+  int strip_ = 0;
+  int octet_ = 0;
   int slot_ = 0;
   uint32_t parity_ = 0;
+  int first_ = 0;
 };
 
 #endif

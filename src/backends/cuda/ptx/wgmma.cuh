@@ -29,6 +29,11 @@ template <bool kFp8, bool kAdds, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b) {
   if constexpr (kCount == 4) {
     PLAIT_WGMMA(8, "{%0,%1,%2,%3}, %4, %5", "%6", PLAIT_OUT4(0))
+  } else if constexpr (kCount == 8) {
+    PLAIT_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9", "%10", PLAIT_OUT4(0), PLAIT_OUT4(4))
+  } else if constexpr (kCount == 16) {
+    PLAIT_WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17", "%18",
+                PLAIT_OUT16(0))
   } else if constexpr (kCount == 32) {
     PLAIT_WGMMA(64, "{" PLAIT_FIRST32 "}, %32, %33", "%34", PLAIT_OUT16(0), PLAIT_OUT16(16))
   } else {
@@ -44,21 +49,41 @@ __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b
 #undef PLAIT_OUT16
 #undef PLAIT_OUT4
 
-// d = a · bᵀ over one swizzled block of 128 bytes. These partial sums have the same bits whatever
-// the size of b, and whichever operand holds the weights.
+// Starts d = a · bᵀ over one swizzled block of 128 bytes. These partial sums have the same bits
+// whatever the size of b, and whichever operand holds the weights.
 template <bool kFp8, int kCount>
-__device__ __forceinline__ void multiply_block(float (&d)[kCount], uint32_t a, uint32_t b) {
+__device__ __forceinline__ void start_block(float (&d)[kCount], uint32_t a, uint32_t b) {
   const uint64_t left = swizzled_operand(a);
   const uint64_t right = swizzled_operand(b);
-  pin_registers(d);
-  wgmma_begin();
   wgmma<kFp8, false>(d, left, right);
   wgmma<kFp8, true>(d, left + 2, right + 2);
   wgmma<kFp8, true>(d, left + 4, right + 4);
   wgmma<kFp8, true>(d, left + 6, right + 6);
+}
+
+template <bool kFp8, int kCount>
+__device__ __forceinline__ void multiply_block(float (&d)[kCount], uint32_t a, uint32_t b) {
+  pin_registers(d);
+  wgmma_begin();
+  start_block<kFp8>(d, a, b);
   wgmma_commit();
   wgmma_wait<0>();
   pin_registers(d);
+}
+
+// d0 = a0 · bᵀ and d1 = a1 · bᵀ, with one wait.
+template <bool kFp8, int kCount>
+__device__ __forceinline__ void multiply_two_blocks(float (&d0)[kCount], float (&d1)[kCount],
+                                                    uint32_t a0, uint32_t a1, uint32_t b) {
+  pin_registers(d0);
+  pin_registers(d1);
+  wgmma_begin();
+  start_block<kFp8>(d0, a0, b);
+  start_block<kFp8>(d1, a1, b);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(d0);
+  pin_registers(d1);
 }
 
 }  // namespace plait::cuda

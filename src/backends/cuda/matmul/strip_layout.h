@@ -1,0 +1,58 @@
+// The shared memory of a narrow kernel's block (strips.cuh).
+#pragma once
+
+#include <optional>
+
+#include "backends/cuda/queue.h"
+#include "backends/cuda/weights/packed.h"
+
+namespace plait::cuda {
+
+inline constexpr int kStripRows = 16;
+inline constexpr int kStripWarps = 8;
+inline constexpr int kStripThreads = 32 * kStripWarps;
+
+// Strips that cover a section's rows, which are shuffled among 32.
+PLAIT_HOST_DEVICE inline int strip_count(int rows) {
+  return round_up(rows, kShuffledRows) / kStripRows;
+}
+
+// The ring of weights comes first, then what the offsets name.
+struct StripLayout {
+  static constexpr int kOctetBytes = 8 * kBlockBytes;
+  static constexpr int kSlotBytes = 2 * kStripRows * kOctetBytes;
+  static constexpr int kMaxDepth = 3;
+
+  struct Control {
+    uint64_t barriers[kStripWarps][kMaxDepth];  // NOLINT(modernize-avoid-c-arrays)
+    int32_t experts[16];                        // NOLINT(modernize-avoid-c-arrays)
+    float expert_weights[16];                   // NOLINT(modernize-avoid-c-arrays)
+  };
+
+  struct Work {
+    int blocks = 0;  // Along K.
+    bool fp8 = false;
+    int strips = 0;
+    int together = 1;  // Strips that must share a round: 2 for gate and up.
+    int lines = 1;
+  };
+
+  // Nothing if the work does not fit.
+  static std::optional<StripLayout> fit(const Queue& queue, const Work& work);
+
+  PLAIT_HOST_DEVICE int blocks() const { return 8 * octets; }
+  // Padded, so that the rows of partial sums start in different banks.
+  PLAIT_HOST_DEVICE int row_floats() const { return blocks() + 4; }
+
+  int octets = 0;
+  int depth = 0;
+  int round_strips = 0;  // Whose partial sums are held at once. A thread then has one output.
+  int operands = 0;
+  int control = 0;
+  int line_scales = 0;
+  int weight_scales = 0;
+  int partials = 0;
+  int bytes = 0;
+};
+
+}  // namespace plait::cuda
