@@ -1,6 +1,5 @@
-// Attention for generating rows: norm, rotation, store, softmax and gate. Contract:
-// ops/attention.h. Work      One block for each multiprocessor walks its share of the pages
-// (segments.cuh). Its
+// Attention for generating rows: norm, rotation, store, softmax and gate (ops/attention.h).
+// Work      One block for each multiprocessor walks its share of the pages (segments.cuh). Its
 //           eight warps split a page by token for the scores, and by dimension for the outputs, so
 //           that they exchange probabilities and never accumulators. Heads are mma rows 0 to 7.
 // Order     Pages ascend within a segment, and segments are folded in order.
@@ -52,8 +51,7 @@ class Walker {
     const Share share(p_, shared_.list);
     Cursor here = share.first();
     if (!share.holds(here)) {
-      // One block that waits is enough to keep the queue in order.
-      if (blockIdx.x == 0) wait_for_previous();
+      wait_for_previous();  // Keeps its place: see StripLayout::launch.
       return;
     }
     std::byte* page = page_of(here);

@@ -100,7 +100,7 @@ void moe(Queue& queue, const MoeArgs& args) {
   // The router's padding rows are computed too, so that its results are stored eight at a time.
   const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
   const Projection projection{.weight = args.router, .out = logits};
-  const bool routed = multiply_narrow(queue, input, {&projection, 1}, false);
+  const bool routed = multiply_narrow(queue, input, {&projection, 1});
   const Prepared x = prepare(
       queue, scope, input,
       std::array{routed ? nullptr : args.router, args.routed.gate_up, args.shared.gate_up},

@@ -27,26 +27,31 @@ struct ExpertsParams {
   Routing routing;
   int slots;
   int units_per_block;
+  int blocks_per_line;  // A line is a row's slot for gate and up, and a row for down.
+  int blocks;           // That have work.
   Bank bank;
 };
 
-// Grid: units, slots, rows.
-__global__ void __launch_bounds__(kStripThreads, 3)
+// The router holds this kernel back until x is final.
+__global__ void __launch_bounds__(kStripThreads, 4)
     gate_up_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
-  const int slot = blockIdx.y;
-  const int row = blockIdx.z;
+  if (blockIdx.x >= p.blocks) return keep_place();
+  const int line = blockIdx.x / p.blocks_per_line;
+  const int slot = line % p.slots;
+  const int row = line / p.slots;
   const bool routed = slot < p.routing.top_k;
   const PackedMatrix& weight = routed ? p.bank.routed : p.bank.shared;
-  const int first_unit = blockIdx.x * p.units_per_block;
+  const int first_unit = blockIdx.x % p.blocks_per_line * p.units_per_block;
   const int strips = 2 * min(p.units_per_block, strip_count(weight.rows) - first_unit);
   int expert = 0;
   const auto piece_at = [&](int strip, int block) {
     return Piece::of(weight, 2 * expert + (strip & 1), first_unit + (strip >> 1), block);
   };
   StripStream<1> stream(p.bank.layout, weight.fp8, strips);
-  if (!routed) stream.start(piece_at);
   RowReader<kStripWarps, 1> reader(p.x, row, 1);
+  stream.read_lines(reader);
+  if (!routed) stream.start(piece_at);
 
   wait_for_previous();
   allow_next();  // No sooner, since the next kernel reads the logits without waiting.
@@ -59,7 +64,6 @@ __global__ void __launch_bounds__(kStripThreads, 3)
     expert = stream.control().experts[0];
     stream.start(piece_at);
   }
-  stream.read_lines(reader);
   stream.multiply(0, piece_at);
 
   // Gate and up lie in the two halves of a warp.
@@ -70,19 +74,21 @@ __global__ void __launch_bounds__(kStripThreads, 3)
   const float value = silu(sum) * __shfl_down_sync(kAllLanes, sum, kStripRows);
   const int col = shuffle_row((first_unit + strip / 2) * kStripRows + stored);
   if (strip % 2 == 1 || col >= weight.rows) return;
-  const_cast<uint16_t*>(p.inner.data)[(row * p.slots + slot) * p.inner.stride + col] = to_bf16(value);
+  const_cast<uint16_t*>(p.inner.data)[line * p.inner.stride + col] = to_bf16(value);
 #endif
 }
 
 // The blocks that each slot takes of the down kernel's joined strip.
 PLAIT_HOST_DEVICE int slot_blocks(const PackedMatrix& down) { return round_up(down.blocks, 4); }
 
-// Grid: strips, rows. A block joins the same strip of every slot's expert into one long strip.
-__global__ void __launch_bounds__(kStripThreads, 3)
+// A block joins the same strip of every slot's expert into one long strip.
+__global__ void __launch_bounds__(kStripThreads, 4)
     down_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
   allow_next();
-  const int row = blockIdx.y;
+  if (blockIdx.x >= p.blocks) return wait_for_previous();
+  const int row = blockIdx.x / p.blocks_per_line;
+  const int strip = blockIdx.x % p.blocks_per_line;
   const int thread = threadIdx.x;
   const unsigned joined = slot_blocks(p.bank.routed);
   StripStream<1> stream(p.bank.layout, p.bank.routed.fp8, 1);
@@ -100,7 +106,7 @@ __global__ void __launch_bounds__(kStripThreads, 3)
     if (slot >= p.slots) return Piece{};
     const bool routed = slot < p.routing.top_k;
     return Piece::of(routed ? p.bank.routed : p.bank.shared, routed ? control.experts[slot] : 0,
-                     blockIdx.x, block % joined);
+                     strip, block % joined);
   };
   stream.start(piece_at);
   RowReader<kStripWarps, 3, false> reader(p.inner, row * p.slots, p.slots);
@@ -108,12 +114,12 @@ __global__ void __launch_bounds__(kStripThreads, 3)
   // Half a warp for each of the strip's rows, and a lane of it for each slot.
   const int stored = thread / kMaxSlots;
   const int slot = thread % kMaxSlots;
-  const int col = shuffle_row(blockIdx.x * kStripRows + stored);
+  const int col = shuffle_row(strip * kStripRows + stored);
   const bool stores = slot == 0 && col < p.x.width;
   uint16_t* residual = const_cast<uint16_t*>(p.x.data) + row * p.x.stride + col;
   wait_for_previous();
   const uint16_t old = stores ? __ldcg(residual) : 0;
-  if (blockIdx.x == 0 && thread < p.routing.top_k) {
+  if (strip == 0 && thread < p.routing.top_k) {
     p.ids[row * p.ids_stride + thread] = control.experts[thread];
   }
   stream.read_lines(reader, joined);
@@ -174,18 +180,16 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
                        .routing = args.routing,
                        .slots = slots,
                        .units_per_block = units_per_block};
-  if (!multiply_narrow(queue, params.x, {&router, 1}, false, prefetch)) return false;
+  if (!multiply_narrow(queue, params.x, {&router, 1}, {.holds_next = true, .prefetch = prefetch})) return false;
 
-  const auto launch = [&](auto kernel, dim3 grid, const Bank& bank) {
+  const auto launch = [&](auto kernel, int lines, int blocks_per_line, const Bank& bank) {
+    params.blocks_per_line = blocks_per_line;
+    params.blocks = lines * blocks_per_line;
     params.bank = bank;
-    queue.launch(kernel,
-                 {.grid = grid,
-                  .threads = kStripThreads,
-                  .shared_bytes = static_cast<size_t>(bank.layout.bytes)},
-                 params);
+    queue.launch(kernel, StripLayout::launch(queue, params.blocks, bank.layout.bytes), params);
   };
-  launch(gate_up_kernel, dim3(ceil_div(units, units_per_block), slots, rows), *gate_up);
-  launch(down_kernel, dim3(strip_count(args.x.cols), rows), *down);
+  launch(gate_up_kernel, rows * slots, ceil_div(units, units_per_block), *gate_up);
+  launch(down_kernel, rows, strip_count(args.x.cols), *down);
   return true;
 }
 

@@ -21,12 +21,12 @@ void multiply_tiled(Queue& queue, const Activations& x, const Projection& projec
 
 void project(Queue& queue, const Rows& rows, std::span<const Projection> projections,
              bool accumulate) {
-  if (multiply_narrow(queue, rows, projections, accumulate)) return;
+  if (multiply_narrow(queue, rows, projections, {.accumulate = accumulate})) return;
   // A small matrix beside a large one may still suit the narrow kernel.
   std::vector<Projection> tiled;
   std::vector<const Matrix*> weights;
   for (const Projection& projection : projections) {
-    if (multiply_narrow(queue, rows, {&projection, 1}, accumulate)) continue;
+    if (multiply_narrow(queue, rows, {&projection, 1}, {.accumulate = accumulate})) continue;
     tiled.push_back(projection);
     weights.push_back(projection.weight);
   }
@@ -55,7 +55,7 @@ void mlp(Queue& queue, const MlpArgs& args) {
     auto scope = queue.scratch().scope();
     const Projection inner{.weight = args.gate_up,
                            .out = scope.take(rows.count, args.down->shape.cols)};
-    if (multiply_narrow(queue, rows, {&inner, 1}, false)) {
+    if (multiply_narrow(queue, rows, {&inner, 1})) {
       project(queue, Rows::of(inner.out), {&down, 1}, true);
       return;
     }

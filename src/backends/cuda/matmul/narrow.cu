@@ -24,39 +24,47 @@ struct Job {
 struct NarrowParams {
   Rows rows;
   Prefetch prefetch;
+  bool holds_next;
+  int blocks_per_group;
+  int blocks;  // That have work.
   int job_count;
   Job jobs[kMaxJobs];
 };
 
 #if PLAIT_HOPPER
 // Asked for all at once, these bytes would hold up the small reads that the running kernels wait on.
-__device__ void prefetch_steadily(const Prefetch& prefetch) {
+__device__ void prefetch_steadily(const Prefetch& prefetch, int block, int blocks) {
   constexpr int kChunkBytes = 4096;
-  const int block = blockIdx.y * gridDim.x + blockIdx.x;
-  const int stride = gridDim.x * gridDim.y * kChunkBytes;
+  const int stride = blocks * kChunkBytes;
   const int cycles = stride / prefetch.bytes_per_cycle;
-  uint32_t due = clock();
+  uint32_t due = cycle_count();
   for (int at = block * kChunkBytes; at < prefetch.bytes; at += stride, due += cycles) {
-    while (static_cast<int32_t>(static_cast<uint32_t>(clock()) - due) < 0) {
-    }
+    spin_until(due);
     bulk_prefetch(prefetch.data + at, kChunkBytes);
   }
 }
 #endif
 
-// Grid: the jobs' units, groups of kLines rows.
-template <int kLines, bool kNormed>
-__global__ void __launch_bounds__(kStripThreads, kLines <= 2 ? 3 : 2)
+// Each group of kLines rows has blocks for all the jobs' units.
+template <int kLines, bool kNormed, int kHeld>
+__global__ void __launch_bounds__(kStripThreads, kHeld <= 2 ? 4 : 2)
     narrow_kernel(const __grid_constant__ NarrowParams p) {
 #if PLAIT_HOPPER
-  allow_next();
+  if (!p.holds_next) allow_next();
+  if (blockIdx.x >= p.blocks) {
+    if (threadIdx.x == 0) prefetch_steadily(p.prefetch, blockIdx.x - p.blocks, gridDim.x - p.blocks);
+    __syncwarp();
+    return p.holds_next ? keep_place() : wait_for_previous();
+  }
+  const int group = blockIdx.x / p.blocks_per_group;
+  const int block = blockIdx.x - group * p.blocks_per_group;
   int which = 0;
-  while (which + 1 < p.job_count && blockIdx.x >= p.jobs[which + 1].first_block) ++which;
+  while (which + 1 < p.job_count && block >= p.jobs[which + 1].first_block) ++which;
   const Job& job = p.jobs[which];
-  const int first_unit = (blockIdx.x - job.first_block) * job.units_per_block;
+  const int first_unit = (block - job.first_block) * job.units_per_block;
   const int gated = job.weight.gated ? 1 : 0;
   const int strips = min(job.units_per_block, strip_count(job.weight.rows) - first_unit) << gated;
-  const int first_line = blockIdx.y * kLines;
+  const int first_line = group * kLines;
   const int lines = min(kLines, p.rows.count - first_line);
 
   const auto piece_at = [&](int strip, int block) {
@@ -64,7 +72,7 @@ __global__ void __launch_bounds__(kStripThreads, kLines <= 2 ? 3 : 2)
   };
   StripStream<kLines> stream(job.layout, job.weight.fp8, strips);
   stream.start(piece_at);
-  RowReader<kStripWarps, kNormed ? 3 : 5, kNormed> reader(p.rows, first_line, lines);
+  RowReader<kStripWarps, kHeld, kNormed> reader(p.rows, first_line, lines);
 
   // In each round a thread has one sum. Gate and up lie in the two halves of a warp.
   const int round_strips = job.layout.round_strips;
@@ -76,9 +84,8 @@ __global__ void __launch_bounds__(kStripThreads, kLines <= 2 ? 3 : 2)
     return line < lines && strip < strips && col < job.out.cols ? col : -1;
   };
   int col = column(own_strip);
-  if (threadIdx.x == 0 && p.prefetch.bytes > 0) prefetch_steadily(p.prefetch);
-  __syncwarp();
   wait_for_previous();
+  if (p.holds_next) allow_next();
   Addends addends = col >= 0 ? load_addends(job.out, first_line + line, col) : Addends{};
   stream.read_lines(reader);
 
@@ -114,27 +121,32 @@ int share_out(std::span<Job> jobs, int64_t pieces, int most_blocks) {
 }
 
 template <bool kNormed>
-auto kernel_for(int lines) {
-  if (lines <= 2) return lines == 1 ? narrow_kernel<1, kNormed> : narrow_kernel<2, kNormed>;
-  return lines == 4 ? narrow_kernel<4, kNormed> : narrow_kernel<kMaxLines, kNormed>;
+auto kernel_for(int lines, int spans) {
+  // With few spans held, two of these blocks leave enough registers for a mixer's between them.
+  constexpr int kFew = kNormed ? 1 : 2;
+  constexpr int kMany = kNormed ? 3 : 5;
+  if (lines == 1 && spans <= kFew * kStripWarps) return narrow_kernel<1, kNormed, kFew>;
+  if (lines == 1) return narrow_kernel<1, kNormed, kMany>;
+  if (lines == 2) return narrow_kernel<2, kNormed, kMany>;
+  return lines == 4 ? narrow_kernel<4, kNormed, kMany> : narrow_kernel<kMaxLines, kNormed, kMany>;
 }
 
 }  // namespace
 
 bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
-                     bool accumulate, const Prefetch& prefetch) {
+                     const NarrowOptions& options) {
   const int least_groups = ceil_div(rows.count, kMaxLines);
   if (!queue.hopper() || queue.scratch().measuring() || rows.count == 0 ||
       least_groups > kMaxGroups || projections.size() > kMaxJobs) {
     return false;
   }
-  NarrowParams params{.rows = rows, .prefetch = prefetch};
+  NarrowParams params{.rows = rows, .prefetch = options.prefetch, .holds_next = options.holds_next};
   int units = 0;
   int64_t pieces = 0;
   for (const Projection& projection : projections) {
     Job& job = params.jobs[params.job_count++];
     job = {.weight = PackedMatrix::of(*projection.weight),
-           .out = Output::of(projection.out, projection.bias, accumulate)};
+           .out = Output::of(projection.out, projection.bias, options.accumulate)};
     units += strip_count(job.weight.rows);
     pieces += int64_t{strip_count(job.weight.rows)} * unit_pieces(job);
   }
@@ -142,16 +154,18 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
   if (least_groups > 1 && least_groups * bytes > int64_t{knob("GROUP_MB", 36)} << 20) return false;
 
   // A small matrix leaves multiprocessors free to take fewer rows each.
+  const int most_blocks = queue.sm_count() * (least_groups > 1 ? knob("WAVES", 1) : 1);
   int lines = 1;
   while (lines < std::min(rows.count, kMaxLines) &&
-         units * ceil_div(rows.count, lines) > queue.sm_count()) {
+         units * ceil_div(rows.count, lines) > most_blocks) {
     lines *= 2;
   }
   const int groups = ceil_div(rows.count, lines);
   const std::span jobs(params.jobs, params.job_count);
-  const int blocks = share_out(jobs, pieces, std::max(queue.sm_count() / groups, params.job_count));
+  params.blocks_per_group = share_out(jobs, pieces, std::max(most_blocks / groups, params.job_count));
+  params.blocks = groups * params.blocks_per_group;
 
-  size_t shared_bytes = 0;
+  int shared_bytes = 0;
   for (Job& job : jobs) {
     const int sections = job.weight.sections_per_matrix();
     const auto layout = StripLayout::fit(queue, {.blocks = job.weight.blocks,
@@ -161,11 +175,11 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
                                                  .lines = lines});
     if (!layout) return false;
     job.layout = *layout;
-    shared_bytes = std::max<size_t>(shared_bytes, layout->bytes);
+    shared_bytes = std::max(shared_bytes, layout->bytes);
   }
   queue.launch(
-      rows.norm.weight != nullptr ? kernel_for<true>(lines) : kernel_for<false>(lines),
-      {.grid = dim3(blocks, groups), .threads = kStripThreads, .shared_bytes = shared_bytes},
+      rows.norm.weight != nullptr ? kernel_for<true>(lines, rows.spans()) : kernel_for<false>(lines, rows.spans()),
+      StripLayout::launch(queue, params.blocks, shared_bytes),
       params);
   return true;
 }

@@ -11,9 +11,16 @@
 
 namespace plait::cuda {
 
+struct NarrowOptions {
+  bool accumulate = false;
+  // The next kernel starts only once the rows are final, and so may read them without waiting.
+  bool holds_next = false;
+  Prefetch prefetch;  // For blocks that have no other work.
+};
+
 // Returns false, having queued nothing, when the work does not suit this kernel. So does a dry
 // run: the tiled path's scratch covers this one's at any smaller size.
 bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
-                     bool accumulate, const Prefetch& prefetch = {});
+                     const NarrowOptions& options = {});
 
 }  // namespace plait::cuda

@@ -1,6 +1,7 @@
 #include "backends/cuda/matmul/strip_layout.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace plait::cuda {
 namespace {
@@ -8,6 +9,7 @@ namespace {
 std::optional<StripLayout> fit_within(const StripLayout::Work& work, int depth, int limit_bytes) {
   constexpr int kFloatBytes = sizeof(float);
   StripLayout layout{.octets = ceil_div(work.blocks, 8)};
+  layout.octets_inverse = 0x7fffffffU / layout.octets + 1;
   const int scale_bytes = work.fp8 ? kFloatBytes * layout.blocks() : 0;
   layout.depth = std::min(depth, ceil_div(work.strips * layout.octets, 2));
   layout.operands = layout.depth * StripLayout::kSlotBytes;
@@ -29,13 +31,21 @@ std::optional<StripLayout> fit_within(const StripLayout::Work& work, int depth, 
 
 std::optional<StripLayout> StripLayout::fit(const Queue& queue, const Work& work) {
   const auto all = static_cast<int>(queue.max_shared_bytes());
-  // With at most half of the memory, the next kernel can start its own fetches beside this one.
-  for (const int limit_bytes : {all / 2 - 512, all}) {
-    for (const int depth : {kMaxDepth, 2}) {
-      if (const auto layout = fit_within(work, depth, limit_bytes)) return layout;
-    }
+  // With under half of the memory, the next kernel can start its own fetches beside this one. The
+  // first limit leaves room for a mixer's small blocks between the two.
+  const int tight = all / 2 - (6 << 10);
+  const int half = all / 2 - 512;
+  for (const auto& [limit_bytes, depth] :
+       {std::pair{tight, kMaxDepth}, {half, kMaxDepth}, {half, 2}, {all, kMaxDepth}, {all, 2}}) {
+    if (const auto layout = fit_within(work, depth, limit_bytes)) return layout;
   }
   return std::nullopt;
+}
+
+Launch StripLayout::launch(const Queue& queue, int blocks, int bytes) {
+  return {.grid = dim3(std::max(blocks, queue.sm_count())),
+          .threads = kStripThreads,
+          .shared_bytes = std::max<size_t>(bytes, queue.max_shared_bytes() / 3 + 1024)};
 }
 
 }  // namespace plait::cuda

@@ -40,11 +40,21 @@ struct StripLayout {
   // Nothing if the work does not fit.
   static std::optional<StripLayout> fit(const Queue& queue, const Work& work);
 
+  // Blocks go wherever there is room first, and two of one kernel on a multiprocessor take nearly
+  // twice as long. So every launch has a block for each multiprocessor, of a size that fits twice,
+  // and those without work wait too. Each block then takes the place of one that has just ended.
+  static Launch launch(const Queue& queue, int blocks, int bytes);
+
   PLAIT_HOST_DEVICE int blocks() const { return 8 * octets; }
+  // For an octet among those of all strips.
+  PLAIT_HOST_DEVICE int strip_of(unsigned octet) const {
+    return static_cast<int>(uint64_t{2 * octet} * octets_inverse >> 32);
+  }
   // Padded, so that the rows of partial sums start in different banks.
   PLAIT_HOST_DEVICE int row_floats() const { return blocks() + 4; }
 
   int octets = 0;
+  uint32_t octets_inverse = 0;  // ⌈2³¹ / octets⌉
   int depth = 0;
   int round_strips = 0;  // Whose partial sums are held at once. A thread then has one output.
   int operands = 0;

@@ -5,9 +5,10 @@
 // blocks of an input line, an octet, as its rows, and each warp keeps the column that matches its
 // own block. The partial sums meet in shared memory, where they are added in order.
 //
-// The loop is kept short on purpose: two blocks of one kernel may land on one multiprocessor, and
-// must then still keep up with memory.
+// With so few warps, each instruction costs about five cycles, so the paths are kept short.
 #pragma once
+
+#include <type_traits>
 
 #include "backends/cuda/matmul/quantize.cuh"
 #include "backends/cuda/matmul/row_reader.cuh"
@@ -29,6 +30,16 @@ struct Piece {
 };
 
 #if PLAIT_HOPPER
+
+// For a block without work, in a kernel that lets the next one start only after its own wait. It
+// stays until that one's blocks have their places (see StripLayout::launch).
+__device__ __forceinline__ void keep_place() {
+  constexpr uint32_t kLaunchCycles = 2000;
+  wait_for_previous();
+  allow_next();
+  if (threadIdx.x == 0) spin_until(cycle_count() + kLaunchCycles);
+  __syncthreads();
+}
 
 // All threads of the block make every call but sum(). `piece_at(strip, block)` finds the weights.
 template <int kLines>
@@ -58,8 +69,10 @@ class StripStream {
     __syncwarp();
     fetched_ = layout_.depth;
     if (!fp8_) return;
+#pragma unroll 1
     for (unsigned i = threadIdx.x; i < strips_ * layout_.blocks(); i += kStripThreads) {
-      const Piece piece = piece_at(i / layout_.blocks(), i % layout_.blocks());
+      const int strip = layout_.strip_of(i / 8);
+      const Piece piece = piece_at(strip, i - strip * layout_.blocks());
       if (piece.elements == nullptr) continue;
       copy_word_async(shared_address(at<float>(layout_.weight_scales) + i), piece.scale);
     }
@@ -139,41 +152,58 @@ class StripStream {
 
   // One output of the last round, over `count` blocks from `block`, which is a multiple of 4.
   __device__ float sum(int line, int strip, int row, int block, int count) const {
-    const auto fours = [&](const float* from) {
-      return reinterpret_cast<const float4*>(from + block);
-    };
-    const float4* terms = fours(partials(line, strip - first_, row));
-    const float4* inputs = fours(line_scales(line));
-    const float4* weights = fours(at<float>(layout_.weight_scales) + strip * layout_.blocks());
-    float total = 0;
-#pragma unroll 4
-    for (int i = 0; 4 * i < count; ++i) {
-      const float4 term = terms[i];
-      const float4 x = fp8_ ? inputs[i] : float4{1, 1, 1, 1};
-      const float4 w = fp8_ ? weights[i] : float4{1, 1, 1, 1};
-      total = fmaf(term.x, x.x * w.x, total);
-      if (4 * i + 1 < count) total = fmaf(term.y, x.y * w.y, total);
-      if (4 * i + 2 < count) total = fmaf(term.z, x.z * w.z, total);
-      if (4 * i + 3 < count) total = fmaf(term.w, x.w * w.w, total);
-    }
-    return total;
+    const float* terms = partials(line, strip - first_, row) + block;
+    const float* inputs = line_scales(line) + block;
+    const float* weights = at<float>(layout_.weight_scales) + strip * layout_.blocks() + block;
+    return fp8_ ? sum_terms<true>(terms, inputs, weights, count)
+                : sum_terms<false>(terms, inputs, weights, count);
   }
 
  private:
   static constexpr unsigned kLookedUp = kWarpSize / 2;
   static constexpr int kOctetBytes = StripLayout::kOctetBytes;
 
+  template <bool kScaled>
+  __device__ static float sum_terms(const float* terms, const float* inputs, const float* weights,
+                                    int count) {
+    float total = 0;
+    int at = 0;
+    const auto add_fours = [&]<int kFours>(std::integral_constant<int, kFours>) {
+#pragma unroll 1
+      for (; at + 4 * kFours <= count; at += 4 * kFours) {
+#pragma unroll
+        for (int i = 0; i < kFours; ++i) {
+          const auto four = [&](const float* from) {
+            return reinterpret_cast<const float4*>(from + at)[i];
+          };
+          const float4 term = four(terms);
+          const float4 x = kScaled ? four(inputs) : float4{1, 1, 1, 1};
+          const float4 w = kScaled ? four(weights) : float4{1, 1, 1, 1};
+          total = fmaf(term.y, x.y * w.y, fmaf(term.x, x.x * w.x, total));
+          total = fmaf(term.w, x.w * w.w, fmaf(term.z, x.z * w.z, total));
+        }
+      }
+    };
+    add_fours(std::integral_constant<int, 4>{});
+    add_fours(std::integral_constant<int, 1>{});
+#pragma unroll 1
+    for (; at < count; ++at) total = fmaf(terms[at], kScaled ? inputs[at] * weights[at] : 1, total);
+    return total;
+  }
+
   // The two warpgroups take the octets of all strips in turn.
   __device__ void advance(int octets) {
-    for (octet_ += octets; octet_ >= layout_.octets; octet_ -= layout_.octets) ++strip_;
+    index_ += octets;
+    strip_ = layout_.strip_of(index_);
+    octet_ = index_ - strip_ * layout_.octets;
   }
 
   // Each lane finds one of the two pieces of one of the warp's next turns.
   template <typename PieceAt>
   __device__ void look_up(PieceAt piece_at) {
     const unsigned index = 2 * (fetched_ + lane() / 2) + warp_ / 4;
-    const int strip = index / layout_.octets;
-    const int block = index % layout_.octets * 8 + lane() % 2 * 4 + warp_ % 4;
+    const int strip = layout_.strip_of(index);
+    const int block = (index - strip * layout_.octets) * 8 + lane() % 2 * 4 + warp_ % 4;
     source_ = strip < strips_ ? piece_at(strip, block).elements : nullptr;
   }
 
@@ -213,6 +243,7 @@ class StripStream {
   const unsigned warp_;
   const std::byte* source_ = nullptr;
   unsigned fetched_ = 0;  // Turns of this warp.
+  int index_ = 0;
   int strip_ = 0;
   int octet_ = 0;
   int slot_ = 0;

@@ -30,6 +30,14 @@ __device__ __forceinline__ void allow_next() {
 #endif
 }
 
+// It wraps around every few seconds.
+__device__ __forceinline__ uint32_t cycle_count() { return static_cast<uint32_t>(clock()); }
+
+__device__ __forceinline__ void spin_until(uint32_t cycle) {
+  while (static_cast<int32_t>(cycle_count() - cycle) < 0) {
+  }
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
