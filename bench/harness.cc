@@ -77,8 +77,8 @@ void Case::time(const Cost& cost, int copies, const std::function<void(int)>& la
     mark->record();
   }
   device.synchronize();
-  std::vector<double> times;
-  for (int i = 0; i < kRepeats; ++i) times.push_back(marks[i + 1]->seconds_since(*marks[i]));
+  std::vector<double> times(kRepeats);
+  for (int i = 0; i < kRepeats; ++i) times[i] = marks[i + 1]->seconds_since(*marks[i]);
   std::ranges::sort(times);
   const double seconds = times[kRepeats / 2] / launches;
   std::printf("%-56s %10.2f us %8.0f GB/s %8.1f TFLOP/s\n", name_.c_str(), seconds * 1e6,

@@ -128,7 +128,7 @@ def median_seconds(launch: Launch, copies: int) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    times_ms = [marks[i].elapsed_time(marks[i + 1]) for i in range(REPEATS)]
+    times_ms: list[float] = [marks[i].elapsed_time(marks[i + 1]) for i in range(REPEATS)]
     return statistics.median(times_ms) * 1e-3 / launches
 
 

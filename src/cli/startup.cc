@@ -22,16 +22,18 @@ std::unique_ptr<Backend> open_gpu(bool portable) {
 }
 #else
 std::optional<std::string> why_no_gpu() {
-  return "This binary was built without CUDA. For a GPU, build it with scripts/build.sh --cuda.";
+  return "this binary was built without CUDA; for a GPU, build it with ./run --cuda build";
 }
-std::unique_ptr<Backend> open_gpu(bool) { throw ConfigError(*why_no_gpu()); }
+std::unique_ptr<Backend> open_gpu(bool) {
+  throw ConfigError(str("Cannot use CUDA: {}.", *why_no_gpu()));
+}
 #endif
 
 DeviceChoice settle_device(DeviceChoice choice) {
   if (choice != DeviceChoice::kAuto) return choice;
   const std::optional<std::string> reason = why_no_gpu();
   if (!reason) return DeviceChoice::kCuda;
-  log_info("Using the CPU. {}", *reason);
+  log_info("Using the CPU: {}", *reason);
   return DeviceChoice::kCpu;
 }
 

@@ -170,7 +170,8 @@ ScreenedArguments screen_vllm_flags(const std::vector<std::string>& arguments) {
       if (!rule->takes_value) throw ConfigError(str("{} takes no value.", flag));
       value = argument.substr(equals + 1);
     } else if (rule->takes_value) {
-      if (++i == arguments.size() || arguments[i].starts_with("--")) {
+      ++i;
+      if (i == arguments.size() || arguments[i].starts_with("--")) {
         throw ConfigError(str("{} needs a value.", flag));
       }
       value = arguments[i];
@@ -195,8 +196,9 @@ std::optional<int> parse_size(std::string_view text) {
   if (suffix >= 3 && text.find('.') != std::string_view::npos) return std::nullopt;
 
   double count = 0;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, count, std::chars_format::fixed).ptr != end) return {};
+  const char* begin = text.data();
+  const char* end = begin + text.size();
+  if (std::from_chars(begin, end, count, std::chars_format::fixed).ptr != end) return {};
   const double size = std::round(count * unit);
   if (!(size >= 1 && size <= std::numeric_limits<int>::max())) return std::nullopt;
   return static_cast<int>(size);

@@ -45,7 +45,8 @@ CONVERSATIONS = [
 ]
 
 FEATURES = [
-    "a\n  {% if true %}\n  b\n  {%- endif -%}  \n c {# note #}\n{{- ' d ' }} {%+ if 1 %}e{% endif %}\n",
+    "a\n  {% if true %}\n  b\n  {%- endif -%}  \n c {# note #}\n"
+    "{{- ' d ' }} {%+ if 1 %}e{% endif %}\n",
     "{% for x in [3, 1, 2] if x > 1 %}{{ loop.index, loop.revindex0, loop.first, loop.last,"
     " loop.length, loop.previtem | default('-') }}{% else %}none{% endfor %}",
     "{% for x in range(9) %}{% if x is odd %}{% continue %}{% elif x > 5 %}{% break %}{% endif %}"
@@ -55,14 +56,15 @@ FEATURES = [
     "{% macro f(n, end='.') %}{{ n }}{{ f(n - 1, end='!') if n else end }}{% endmacro %}{{ f(3) }}",
     "{{ 7 // -2, -7 % 3, 7 / 2, 2 ** 70, 1 + 2 * 3, 0.1 + 0.2, 1e22, 1e-5, 100.0, 2.5 | round }}",
     "{{ 1 < 2 < 2, 0 or 'a', 1 and none, not [], 'b' in 'abc', 2 not in [1], 'a' * 2, [1] + [2] }}",
-    "{{ '潮の満ち'[::-1], '潮の満ち'[1], [1, 2, 3][-2:], '潮の' | length, \"it's\", 'a\\n\\u00e9' }}",
+    "{{ '潮の'[::-1], '潮の'[1], [1, 2, 3][-2:], '潮の' | length, \"it's\", 'a\\n\\u00e9' }}",
     "{{ missing }}|{{ missing is defined, none is none, messages[0].nothing is undefined,"
     " 1 is number, true is integer, 'a' is iterable, {} is mapping, 6 is divisibleby(3) }}",
     "{{ tools }}{{ tools | tojson }}{{ tools[0] | tojson(indent=2, sort_keys=true) }}"
     "{{ ['潮', 1.0] | tojson(ensure_ascii=true, separators=(',', ':')) }}",
     "{{ ' a b  c '.split(), 'a,b,c'.rsplit(',', 1), '\\na\\n'.lstrip('\\n'), 'ab'.startswith('a'),"
-    " 'a b'.title(), 'a\\r\\nb'.splitlines(), '{}-{x}'.format(1, x='y'), '%s %d' | format('a', 2) }}",
-    "{{ messages | selectattr('role', 'eq', 'user') | map(attribute='content') | join('|') | trim }}"
+    " 'a b'.title(), 'a\\r\\nb'.splitlines(), '{}-{x}'.format(1, x='y'),"
+    " '%s %d' | format('a', 2) }}",
+    "{{ messages | selectattr('role', 'eq', 'user') | map(attribute='content') | join('|') }}"
     "{{ [2, 1, 2] | unique | sort | list, [1, 2] | sum, [0, 1] | reject | list, '7' | int + 1 }}",
     "{{ 'a\\nb' | indent(2), 'aXa' | replace('a', 'b') | lower, {'a': 1}.get('b', 2),"
     " {'a': 1} | items | list, bos_token, strftime_now('%%') }}",

@@ -111,7 +111,7 @@ void ThreadPool::drain(int thread) {
     job_.call(job_.work, job_.tasks - left, thread);
     ++finished;
   }
-  if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }
 
 }  // namespace plait::cpu

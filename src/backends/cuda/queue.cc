@@ -31,9 +31,7 @@ Queue::Queue(bool portable)
   check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
 }
 
-Queue::~Queue() {
-  cudaStreamDestroy(stream_);
-}
+Queue::~Queue() { cudaStreamDestroy(stream_); }
 
 void Queue::launch_erased(const void* kernel, const Launch& launch, const void* params) {
   if (launch.grid.x == 0 || launch.grid.y == 0 || launch.grid.z == 0) return;

@@ -267,7 +267,7 @@ class Interpreter {
     return charged(apply(expression, std::move(operands)));
   }
 
-  static const Value& checked_number(const Value& value) {
+  static Value checked_number(Value value) {
     if (!value.is_number()) value.refuse("a number");
     return value;
   }

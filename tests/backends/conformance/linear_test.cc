@@ -89,6 +89,7 @@ Case norm_linear(const char* name, int k, const std::vector<Product>& products) 
             }
             op.load = [&](Rig& on) -> RowwiseOp::Calls {
               std::vector<Projection> loaded;
+              loaded.reserve(products.size());
               for (const Product& product : products) {
                 loaded.push_back(product.load(on, 3 + loaded.size(), k));
               }

@@ -101,10 +101,10 @@ void moe(Queue& queue, const MoeArgs& args) {
   const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
   const Projection projection{.weight = args.router, .out = logits};
   const bool routed = multiply_narrow(queue, input, {&projection, 1});
-  const Prepared x = prepare(
-      queue, scope, input,
-      std::array{routed ? nullptr : args.router, args.routed.gate_up, args.shared.gate_up},
-      counts_of(lists));
+  const Prepared x =
+      prepare(queue, scope, input,
+              std::array{routed ? nullptr : args.router, args.routed.gate_up, args.shared.gate_up},
+              counts_of(lists));
   if (!routed) {
     const Product router{.weight = PackedMatrix::of(*args.router),
                          .x = x.bf16,

@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
     expert = stream.control().experts[0];
     stream.start(piece_at);
   }
+  stream.fill();
   stream.multiply(0, piece_at);
 
   // Gate and up lie in the two halves of a warp.
@@ -117,7 +118,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   const int col = shuffle_row(strip * kStripRows + stored);
   const bool stores = slot == 0 && col < p.x.width;
   uint16_t* residual = const_cast<uint16_t*>(p.x.data) + row * p.x.stride + col;
-  wait_for_previous();
+  stream.fill_and_wait();
   const uint16_t old = stores ? __ldcg(residual) : 0;
   if (strip == 0 && thread < p.routing.top_k) {
     p.ids[row * p.ids_stride + thread] = control.experts[thread];
@@ -152,16 +153,17 @@ std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matr
 bool moe_narrow(Queue& queue, const MoeArgs& args) {
   const int rows = args.x.rows;
   const int slots = args.routing.slots();
-  Prefetch prefetch = queue.lookahead().at_router(*args.router, knob("PF_MB", 12) << 20);
+  Prefetch prefetch = queue.lookahead().at_router(*args.router, knob("PF_MB", 10) << 20);
   prefetch.bytes_per_cycle = knob("PF_RATE", 1400);
-  if (!queue.hopper() || queue.scratch().measuring() || rows > knob("MOE_ROWS", kMaxRows) || slots > kMaxSlots ||
-      !shared_is_like_routed(args.routed, args.shared)) {
+  if (!queue.hopper() || queue.scratch().measuring() || rows > knob("MOE_ROWS", kMaxRows) ||
+      slots > kMaxSlots || !shared_is_like_routed(args.routed, args.shared)) {
     return false;
   }
   const int width = args.routed.down->shape.cols;
   const int units = strip_count(width);
   const int units_per_block = std::min(
-      kMaxUnits, ceil_div(units, std::max(1, knob("GU_BLOCKS", queue.sm_count()) / std::max(1, rows * slots))));
+      kMaxUnits,
+      ceil_div(units, std::max(1, queue.sm_count() / std::max(1, rows * args.routing.top_k))));
   const auto gate_up = bank_of(queue, *args.routed.gate_up, args.shared.gate_up,
                                PackedMatrix::of(*args.routed.gate_up).blocks, 2 * units_per_block);
   const auto down = bank_of(queue, *args.routed.down, args.shared.down,
@@ -180,7 +182,8 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
                        .routing = args.routing,
                        .slots = slots,
                        .units_per_block = units_per_block};
-  if (!multiply_narrow(queue, params.x, {&router, 1}, {.holds_next = true, .prefetch = prefetch})) return false;
+  if (!multiply_narrow(queue, params.x, {&router, 1}, {.holds_next = true, .prefetch = prefetch}))
+    return false;
 
   const auto launch = [&](auto kernel, int lines, int blocks_per_line, const Bank& bank) {
     params.blocks_per_line = blocks_per_line;

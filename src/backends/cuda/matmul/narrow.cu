@@ -32,7 +32,8 @@ struct NarrowParams {
 };
 
 #if PLAIT_HOPPER
-// Asked for all at once, these bytes would hold up the small reads that the running kernels wait on.
+// Asked for all at once, these bytes would hold up the small reads that the running kernels wait
+// on.
 __device__ void prefetch_steadily(const Prefetch& prefetch, int block, int blocks) {
   constexpr int kChunkBytes = 4096;
   const int stride = blocks * kChunkBytes;
@@ -45,14 +46,16 @@ __device__ void prefetch_steadily(const Prefetch& prefetch, int block, int block
 }
 #endif
 
-// Each group of kLines rows has blocks for all the jobs' units.
+// Each group of kLines rows has blocks for all the jobs' units. For a lone row, two blocks leave
+// enough registers for a mixer's block between them.
 template <int kLines, bool kNormed, int kHeld>
-__global__ void __launch_bounds__(kStripThreads, kHeld <= 2 ? 4 : 2)
+__global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 : 2)
     narrow_kernel(const __grid_constant__ NarrowParams p) {
 #if PLAIT_HOPPER
   if (!p.holds_next) allow_next();
   if (blockIdx.x >= p.blocks) {
-    if (threadIdx.x == 0) prefetch_steadily(p.prefetch, blockIdx.x - p.blocks, gridDim.x - p.blocks);
+    if (threadIdx.x == 0)
+      prefetch_steadily(p.prefetch, blockIdx.x - p.blocks, gridDim.x - p.blocks);
     __syncwarp();
     return p.holds_next ? keep_place() : wait_for_previous();
   }
@@ -84,7 +87,7 @@ __global__ void __launch_bounds__(kStripThreads, kHeld <= 2 ? 4 : 2)
     return line < lines && strip < strips && col < job.out.cols ? col : -1;
   };
   int col = column(own_strip);
-  wait_for_previous();
+  stream.fill_and_wait();
   if (p.holds_next) allow_next();
   Addends addends = col >= 0 ? load_addends(job.out, first_line + line, col) : Addends{};
   stream.read_lines(reader);
@@ -122,9 +125,8 @@ int share_out(std::span<Job> jobs, int64_t pieces, int most_blocks) {
 
 template <bool kNormed>
 auto kernel_for(int lines, int spans) {
-  // With few spans held, two of these blocks leave enough registers for a mixer's between them.
-  constexpr int kFew = kNormed ? 1 : 2;
-  constexpr int kMany = kNormed ? 3 : 5;
+  constexpr int kFew = kNormed ? 1 : 3;
+  constexpr int kMany = kNormed ? 3 : 9;
   if (lines == 1 && spans <= kFew * kStripWarps) return narrow_kernel<1, kNormed, kFew>;
   if (lines == 1) return narrow_kernel<1, kNormed, kMany>;
   if (lines == 2) return narrow_kernel<2, kNormed, kMany>;
@@ -162,7 +164,8 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
   }
   const int groups = ceil_div(rows.count, lines);
   const std::span jobs(params.jobs, params.job_count);
-  params.blocks_per_group = share_out(jobs, pieces, std::max(most_blocks / groups, params.job_count));
+  params.blocks_per_group =
+      share_out(jobs, pieces, std::max(most_blocks / groups, params.job_count));
   params.blocks = groups * params.blocks_per_group;
 
   int shared_bytes = 0;
@@ -177,10 +180,9 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
     job.layout = *layout;
     shared_bytes = std::max(shared_bytes, layout->bytes);
   }
-  queue.launch(
-      rows.norm.weight != nullptr ? kernel_for<true>(lines, rows.spans()) : kernel_for<false>(lines, rows.spans()),
-      StripLayout::launch(queue, params.blocks, shared_bytes),
-      params);
+  queue.launch(rows.norm.weight != nullptr ? kernel_for<true>(lines, rows.spans())
+                                           : kernel_for<false>(lines, rows.spans()),
+               StripLayout::launch(queue, params.blocks, shared_bytes), params);
   return true;
 }
 

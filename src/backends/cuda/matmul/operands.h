@@ -23,7 +23,12 @@ struct Rows {
 
   static Rows of(const Tensor& x, const Norm& norm = {}) {
     PLAIT_CHECK(x.dtype == DType::kBF16 && x.cols % 8 == 0);
-    return {x.row<uint16_t>(), x.stride, x.rows, x.cols, 1.0F / static_cast<float>(x.cols), norm,
+    return {x.row<uint16_t>(),
+            x.stride,
+            x.rows,
+            x.cols,
+            1.0F / static_cast<float>(x.cols),
+            norm,
             0x7fffffffU / ceil_div(x.cols, kSpanElements) + 1};
   }
 

@@ -20,13 +20,12 @@ struct PrepareParams {
   int rows_per_block;
 };
 
-__global__ void __launch_bounds__(kWarps* kWarpSize, 3)
+__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     prepare_kernel(const __grid_constant__ PrepareParams p) {
   extern __shared__ float span_sums[];
   allow_next();
   const int first = blockIdx.x * p.rows_per_block;
-  RowReader<kWarps, kHeldSpans> reader(p.rows, first,
-                                             min(p.rows_per_block, p.rows.count - first));
+  RowReader<kWarps, kHeldSpans> reader(p.rows, first, min(p.rows_per_block, p.rows.count - first));
   wait_for_previous();
 
   reader.read(span_sums, [&](int index, int col, uint4 values) {

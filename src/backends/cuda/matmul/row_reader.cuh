@@ -26,19 +26,22 @@ class RowReader {
   // `sums` is shared memory for a float per span. All threads of the block must come here.
   template <typename Sink>
   __device__ void read(float* sums, Sink sink) {
-    load(0);
     if (normed()) {
-      for_each_span([&](int index, int, uint4 values) { sum_squares(values, sums + index); }, false);
-      if (has(kHeld)) load(0);
+      for_each_span(true, false,
+                    [&](int span, int held) { sum_squares(values_[held], sums + span); });
       __syncthreads();
     }
-    for_each_span(
-        [&](int index, int held, uint4 values) {
-          const Place place = place_of(index);
-          if (normed()) values = normalize(values, weights_[held], sums + place.row * spans_);
-          sink(place.row, place.col, values);
-        },
-        normed());
+    int factor_row = -1;
+    float factor = 0;
+    for_each_span(!normed() || has(kHeld), normed(), [&](int span, int held) {
+      const Place place = place_of(span);
+      if (normed() && place.row != factor_row) {
+        factor_row = place.row;
+        factor = norm_factor(sums + place.row * spans_);
+      }
+      sink(place.row, place.col,
+           normed() ? scale(values_[held], factor, weights_[held]) : values_[held]);
+    });
   }
 
  private:
@@ -81,22 +84,16 @@ class RowReader {
     }
   }
 
-  // The first spans have been loaded. The next ones are in flight while these are visited.
   template <typename Visit>
-  __device__ void for_each_span(Visit visit, bool with_weights) {
+  __device__ void for_each_span(bool loads, bool with_weights, Visit visit) {
 #pragma unroll 1
-    for (int first = 0;; first += kHeld) {
-      uint4 values[kHeld];
-#pragma unroll
-      for (int i = 0; i < kHeld; ++i) values[i] = values_[i];
-      const bool more = has(first + kHeld);
-      if (more) load(first + kHeld);
+    for (int first = 0; has(first); first += kHeld) {
+      if (loads) load(first);
+      if (with_weights && first > 0) load_weights(first);
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        if (has(first + i)) visit(span_of(first + i), i, values[i]);
+        if (has(first + i)) visit(span_of(first + i), i);
       }
-      if (!more) return;
-      if (with_weights) load_weights(first + kHeld);
     }
   }
 
@@ -110,11 +107,14 @@ class RowReader {
     if (threadIdx.x % kWarpSize == 0) *to = sum;
   }
 
-  __device__ uint4 normalize(uint4 packed, const Weights& w, const float* sums) const {
+  __device__ float norm_factor(const float* sums) const {
     float sum = 0;
 #pragma unroll 4
     for (int span = 0; span < spans_; ++span) sum += sums[span];
-    const float factor = rsqrtf(fmaf(sum, rows_.inverse_width, rows_.norm.epsilon));
+    return rsqrtf(fmaf(sum, rows_.inverse_width, rows_.norm.epsilon));
+  }
+
+  __device__ static uint4 scale(uint4 packed, float factor, const Weights& w) {
     const float weights[8] = {w.low.x,  w.low.y,  w.low.z,  w.low.w,
                               w.high.x, w.high.y, w.high.z, w.high.w};
     float values[8];

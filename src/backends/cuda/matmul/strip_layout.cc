@@ -10,6 +10,7 @@ std::optional<StripLayout> fit_within(const StripLayout::Work& work, int depth, 
   constexpr int kFloatBytes = sizeof(float);
   StripLayout layout{.octets = ceil_div(work.blocks, 8)};
   layout.octets_inverse = 0x7fffffffU / layout.octets + 1;
+  layout.pace = knob("EXTRA", 0);
   const int scale_bytes = work.fp8 ? kFloatBytes * layout.blocks() : 0;
   layout.depth = std::min(depth, ceil_div(work.strips * layout.octets, 2));
   layout.operands = layout.depth * StripLayout::kSlotBytes;
@@ -31,12 +32,11 @@ std::optional<StripLayout> fit_within(const StripLayout::Work& work, int depth, 
 
 std::optional<StripLayout> StripLayout::fit(const Queue& queue, const Work& work) {
   const auto all = static_cast<int>(queue.max_shared_bytes());
-  // With under half of the memory, the next kernel can start its own fetches beside this one. The
-  // first limit leaves room for a mixer's small blocks between the two.
-  const int tight = all / 2 - (6 << 10);
-  const int half = all / 2 - 512;
+  // With under half of the memory, the next kernel can start its own fetches beside this one. Those
+  // that are not gated may also have a mixer's small blocks between them.
+  const int half = all / 2 - (work.together > 1 ? 512 : 6 << 10);
   for (const auto& [limit_bytes, depth] :
-       {std::pair{tight, kMaxDepth}, {half, kMaxDepth}, {half, 2}, {all, kMaxDepth}, {all, 2}}) {
+       {std::pair{half, kMaxDepth}, {half, 2}, {all, kMaxDepth}, {all, 2}}) {
     if (const auto layout = fit_within(work, depth, limit_bytes)) return layout;
   }
   return std::nullopt;

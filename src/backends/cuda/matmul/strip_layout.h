@@ -25,6 +25,7 @@ struct StripLayout {
 
   struct Control {
     uint64_t barriers[kStripWarps][kMaxDepth];  // NOLINT(modernize-avoid-c-arrays)
+    alignas(16) uint64_t awake;                 // A barrier: the previous kernel has ended.
     int32_t experts[16];                        // NOLINT(modernize-avoid-c-arrays)
     float expert_weights[16];                   // NOLINT(modernize-avoid-c-arrays)
   };
@@ -56,6 +57,7 @@ struct StripLayout {
   int octets = 0;
   uint32_t octets_inverse = 0;  // ⌈2³¹ / octets⌉
   int depth = 0;
+  int pace = 0;
   int round_strips = 0;  // Whose partial sums are held at once. A thread then has one output.
   int operands = 0;
   int control = 0;

@@ -52,9 +52,10 @@ class StripStream {
         warp_(__shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0)) {
     if (lane() < layout.depth) {
       barrier_init(barrier(lane()), 2);
+      if (threadIdx.x == 0) barrier_init(shared_address(&control().awake), 1);
       fence_async_proxy();
     }
-    __syncwarp();
+    __syncthreads();
     advance(warp_ / 4);
   }
 
@@ -62,12 +63,11 @@ class StripStream {
     return *at<StripLayout::Control>(layout_.control);
   }
 
+  // Asks for the first weights and all scales. Follow it with fill() or fill_and_wait().
   template <typename PieceAt>
   __device__ void start(PieceAt piece_at) {
     look_up(piece_at);
-    if (lane() < 2 * layout_.depth) fetch(lane() / 2);
-    __syncwarp();
-    fetched_ = layout_.depth;
+    if (warp_ < 4) fill(1);
     if (!fp8_) return;
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < strips_ * layout_.blocks(); i += kStripThreads) {
@@ -77,6 +77,35 @@ class StripStream {
       copy_word_async(shared_address(at<float>(layout_.weight_scales) + i), piece.scale);
     }
     commit_copies();
+  }
+
+  __device__ void fill(int slots = StripLayout::kMaxDepth) {
+    const int end = min(slots, layout_.depth);
+    if (lane() / 2 >= fetched_ && lane() / 2 < end) fetch(lane() / 2);
+    __syncwarp();
+    fetched_ = end;
+  }
+
+  // Takes the place of wait_for_previous(). Memory serves requests in order, so asking for the
+  // whole ring at once would hold up the kernels that still run. While they do, one warp waits for
+  // them, and the two warpgroups take turns: each asks for more when the other has been served.
+  __device__ void fill_and_wait() {
+    const uint32_t awake = shared_address(&control().awake);
+    while (warp_ > 0 && fetched_ < layout_.depth &&
+           !__any_sync(kAllLanes, barrier_test(awake, 0))) {
+      const uint32_t others = barrier(warp_ < 4 ? fetched_ - 1 : fetched_, warp_ ^ 4);
+      if (__any_sync(kAllLanes, barrier_test(others, 0))) {
+        fill(fetched_ + 1);
+      } else {
+        __nanosleep(40);
+      }
+    }
+    fill();
+    if (lane() / 2 - fetched_ < layout_.pace && source_ != nullptr)
+      bulk_prefetch(source_, kPieceBytes);
+    __syncwarp();
+    wait_for_previous();
+    if (threadIdx.x == 0) barrier_arrive(awake);
   }
 
   // Row i of the reader becomes line i. With `joined_blocks`, the rows make one line instead, of
@@ -137,7 +166,8 @@ class StripStream {
       for (int i = 0; i < 2 * kLines; ++i) {
         const float from_low = odd ? low[2 * i + 1] : low[2 * i];
         const float from_high = odd ? high[2 * i + 1] : high[2 * i];
-        if (keeps) to[i / 2 * line_floats + i % 2 * strip_floats / 2] = second ? from_high : from_low;
+        if (keeps)
+          to[i / 2 * line_floats + i % 2 * strip_floats / 2] = second ? from_high : from_low;
       }
       advance(2);
       if (++slot_ == layout_.depth) {
@@ -161,6 +191,7 @@ class StripStream {
 
  private:
   static constexpr unsigned kLookedUp = kWarpSize / 2;
+  static constexpr int kPieceBytes = kStripRows * kBlockBytes;
   static constexpr int kOctetBytes = StripLayout::kOctetBytes;
 
   template <bool kScaled>
@@ -209,11 +240,10 @@ class StripStream {
 
   // Each warp fetches the rows that it multiplies, and so needs no other warp's leave to refill.
   __device__ void fetch(int slot) const {
-    constexpr int kBytes = kStripRows * kBlockBytes;
-    barrier_expect(barrier(slot), source_ != nullptr ? kBytes : 0);
+    barrier_expect(barrier(slot), source_ != nullptr ? kPieceBytes : 0);
     if (source_ == nullptr) return;
-    const uint32_t to = slot_address(slot) + lane() % 2 * kPanelBytes + warp_ % 4 * kBytes;
-    bulk_load_once(to, source_, kBytes, barrier(slot));
+    const uint32_t to = slot_address(slot) + lane() % 2 * kPanelBytes + warp_ % 4 * kPieceBytes;
+    bulk_load_once(to, source_, kPieceBytes, barrier(slot));
   }
 
   template <typename T>
@@ -226,9 +256,10 @@ class StripStream {
   __device__ uint32_t slot_address(int slot) const {
     return shared_address(at<std::byte>(0)) + (2 * slot + warp_ / 4) * 2 * kPanelBytes;
   }
-  __device__ uint32_t barrier(int slot) const {
-    return shared_address(&control().barriers[warp_][slot]);
+  __device__ uint32_t barrier(int slot, int warp) const {
+    return shared_address(&control().barriers[warp][slot]);
   }
+  __device__ uint32_t barrier(int slot) const { return barrier(slot, warp_); }
   __device__ float* line_scales(int line) const {
     return at<float>(layout_.line_scales) + line * layout_.blocks();
   }

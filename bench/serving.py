@@ -1,0 +1,101 @@
+"""Times `plait serve` as a client sees it: launch to first token, then streamed workloads.
+
+The workloads, the sampling and the two rates are those of `plait bench`. Example:
+
+    serving.py --workload 32:512:256 -- build/plait serve MODEL --skip-tokenizer-init
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+
+SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.95, "ignore_eos": True}
+VOCABULARY = 40_000
+RUNS = 3
+
+Arrivals = list[tuple[float, int]]  # When each event came, and its tokens.
+
+
+def encode_request(prompt_tokens: int, answer_tokens: int) -> bytes:
+    fields = {
+        "prompt": random.choices(range(VOCABULARY), k=prompt_tokens),
+        "max_tokens": answer_tokens,
+        "stream": True,
+        "return_token_ids": True,
+    }
+    body = json.dumps(fields | SAMPLING).encode()
+    return b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+async def stream(port: int, request: bytes) -> Arrivals:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 24)
+    writer.write(request)
+    if b" 200 " not in (status := await reader.readline()):
+        sys.exit(f"the server refused a request: {status!r} {await reader.read(1000)!r}")
+    arrivals = []
+    while (line := await reader.readline()) != b"data: [DONE]\n":
+        if not line:
+            sys.exit("the server closed a stream early")
+        if line.startswith(b"data: "):
+            now = time.perf_counter()
+            arrivals.append((now, len(json.loads(line[6:])["choices"][0]["token_ids"])))
+    writer.close()
+    return arrivals
+
+
+async def measure(port: int, streams: int, tokens_in: int, tokens_out: int) -> tuple[float, float]:
+    """Prefill ends with the last first token. Decode counts while every stream is running."""
+    requests = [encode_request(tokens_in, tokens_out) for _ in range(streams)]
+    start = time.perf_counter()
+    answers = await asyncio.gather(*(stream(port, request) for request in requests))
+    all_begun = max(answer[0][0] for answer in answers)
+    first_done = min(answer[-1][0] for answer in answers)
+    rates = []
+    for answer in answers:
+        steady = [arrival for arrival in answer if all_begun <= arrival[0] <= first_done]
+        if len(steady) > 1:
+            rates.append(sum(tokens for _, tokens in steady[1:]) / (steady[-1][0] - steady[0][0]))
+    return streams * tokens_in / (all_begun - start), sum(rates)
+
+
+def wait_for_port(server: "subprocess.Popen[str]") -> int:
+    for line in server.stdout or []:
+        if match := re.match(r"Serving .* on http://\S+:(\d+)", line):
+            return int(match[1])
+    sys.exit("the server did not start")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--workload", action="append", default=[], metavar="STREAMS:IN:OUT")
+    parser.add_argument("command", nargs="+", help="starts the server; --port is added")
+    args = parser.parse_args()
+
+    launch = time.perf_counter()
+    command = [*args.command, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            port = wait_for_port(server)
+            first_token, _ = asyncio.run(stream(port, encode_request(16, 1)))[0]
+            print(f"launch to first token: {first_token - launch:.2f} s", flush=True)
+            for workload in args.workload:
+                sizes = [int(size) for size in workload.split(":")]
+                runs = [asyncio.run(measure(port, *sizes)) for _ in range(RUNS)]
+                prefill, decode = map(statistics.median, zip(*runs, strict=True))
+                print(
+                    f"{workload}: prefill {prefill:.0f}, decode {decode:.1f} tokens/s", flush=True
+                )
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

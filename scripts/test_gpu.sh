@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Usage: test_gpu.sh FOLDER PYTHON [STAGE...]
+# Runs all that checks the GPU, with the programs in FOLDER (a build, or a bundle's bin).
+# The stages are ops, bits, parity, memcheck and racecheck. The default is all of them.
+# The test of full-width layers needs a PYTHON whose PyTorch has CUDA.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+(($# >= 2)) || fail "usage: test_gpu.sh FOLDER PYTHON [STAGE...]"
+bin=$(realpath "$1")
+python=$2
+shift 2
+(($# > 0)) || set -- ops bits parity memcheck racecheck
+shards=$(($(nproc) < 8 ? $(nproc) : 8))
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
+
+# Runs a GoogleTest command in parallel shards. Here a skipped test is a failure.
+run_sharded() {
+  local shard pids=() status=0
+  for ((shard = 0; shard < shards; ++shard)); do
+    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard "$@" >"$logs/$shard" 2>&1 &
+    pids+=($!)
+  done
+  for shard in "${!pids[@]}"; do
+    wait "${pids[shard]}" && ! grep -q SKIPPED "$logs/$shard" && continue
+    head -n 200 "$logs/$shard"
+    status=1
+  done
+  ((status == 0)) || fail "$stage failed"
+  say "$stage: $(cat "$logs"/* | grep -c '  OK ]') tests passed"
+}
+
+# The large cases run the same kernels, and would take hours under the sanitizer.
+sanitize() {
+  command -v compute-sanitizer >/dev/null ||
+    fail "$1 needs compute-sanitizer on the PATH; it comes with the CUDA toolkit"
+  run_sharded compute-sanitizer --tool "$1" --error-exitcode 1 "$bin/conformance_test" \
+    --gtest_filter='cuda*-*.large_*'
+}
+
+for stage in "$@"; do
+  case $stage in
+    ops) run_sharded "$bin/conformance_test" --gtest_filter='cuda*' ;;
+    bits) run_sharded "$bin/engine_test" --gtest_filter='*/cuda_*:*/portable_*' ;;
+    parity)
+      "$python" -m pytest -q "$root/tests/e2e/test_parity.py" --plait "$bin/plait" --device cuda
+      ;;
+    memcheck | racecheck) sanitize "$stage" ;;
+    *) fail "there is no stage '$stage'; they are ops, bits, parity, memcheck and racecheck" ;;
+  esac
+done
