@@ -19,7 +19,8 @@ if(PLAIT_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_STANDARD_REQUIRED ON)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  # Hopper's own code, and portable code: compiled for 8.x, and as PTX for any later GPU.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
   enable_language(CUDA)
   # ccache cannot rewrite the paths inside a response file.
   set(CMAKE_CUDA_USE_RESPONSE_FILE_FOR_INCLUDES OFF)

@@ -31,13 +31,19 @@ run_sharded() {
   say "$stage: $(cat "$logs"/* | grep -c '  OK ]') tests passed"
 }
 
-# The large cases run the same kernels, and would take hours under the sanitizer.
 sanitize() {
   command -v compute-sanitizer >/dev/null ||
     fail "$1 needs compute-sanitizer on the PATH; it comes with the CUDA toolkit"
   run_sharded compute-sanitizer --tool "$1" --error-exitcode 1 "$bin/conformance_test" \
-    --gtest_filter='cuda*-*.large_*'
+    --gtest_filter="$2"
 }
+
+# racecheck is hundreds of times slower than a plain run, so it gets a case for each kind of kernel.
+race_cases=(
+  linear.fp8_k576_n400_gated linear.bf16_k200_n576_accumulate_bias norm_linear.fp8_and_bf16
+  moe.fp8_shared attention.dim256_group6_gated gated_delta.key128_value128 sample.vocabulary257
+  score.vocabulary257 begin_step.sequences_9
+)
 
 for stage in "$@"; do
   case $stage in
@@ -46,7 +52,8 @@ for stage in "$@"; do
     parity)
       "$python" -m pytest -q "$root/tests/e2e/test_parity.py" --plait "$bin/plait" --device cuda
       ;;
-    memcheck | racecheck) sanitize "$stage" ;;
+    memcheck) sanitize memcheck 'cuda*-*.large_*' ;;
+    racecheck) sanitize racecheck "$(printf 'cuda*/%s:' "${race_cases[@]}")" ;;
     *) fail "there is no stage '$stage'; they are ops, bits, parity, memcheck and racecheck" ;;
   esac
 done

@@ -15,9 +15,10 @@
 namespace plait::cuda {
 
 struct Prefetch {
+  static constexpr int kChunkBytes = 4096;
+
   const std::byte* data = nullptr;
-  int bytes = 0;
-  int bytes_per_cycle = 1;
+  int bytes = 0;  // Whole chunks.
 };
 
 class Lookahead {
@@ -29,7 +30,8 @@ class Lookahead {
     const Buffer elements = found == followers_.end() ? nullptr : found->second.elements.lock();
     if (!elements) return {};
     return {static_cast<const std::byte*>(elements.get()),
-            static_cast<int>(std::min<uint64_t>(found->second.bytes, most_bytes)) & -4096};
+            static_cast<int>(std::min<uint64_t>(found->second.bytes, most_bytes)) &
+                -Prefetch::kChunkBytes};
   }
 
   void at_projection(const Matrix& weight) {

@@ -22,11 +22,6 @@ namespace plait::cuda {
 // Throws DeviceError unless `status` is success.
 void check(cudaError_t status, std::source_location where = std::source_location::current());
 
-inline int knob(const char* name, int fallback) {  // TEMPORARY
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : fallback;
-}
-
 struct Launch {
   dim3 grid = {};
   int threads = 0;

@@ -101,6 +101,7 @@ struct Layer {
   Bank routed;
   Bank shared;
   bool renormalize = true;
+  int router_copies = 1;  // Of its distinct rows. More than one makes logits tie.
 
   Routing routing() const { return {experts, top_k, renormalize, shared.inner > 0}; }
   int distinct_rows() const { return width > 1024 ? 16 : 37; }
@@ -116,6 +117,16 @@ struct Layer {
     if (bank.inner == 0) return {};
     return {rig.load(Weights::random(seed, gate_up(bank, count)).source()),
             rig.load(Weights::random(seed + 1, down(bank, count)).source())};
+  }
+
+  const Matrix* load_router(Rig& rig) const {
+    const int rows = routing().logits();
+    const Weights distinct = Weights::random(30, {.rows = rows / router_copies, .cols = width});
+    MatrixSource source{.shape = {.rows = rows, .cols = width}};
+    for (int copy = 0; copy < router_copies; ++copy) {
+      for (const MatrixPart& part : distinct.source().parts) source.parts.push_back(part);
+    }
+    return rig.load(source);
   }
 
   // The routed experts' format is the coarser one in every case.
@@ -168,9 +179,8 @@ Case experts(const char* name, const Layer& layer) {
 Case moe(const char* name, const Layer& layer) {
   return {"moe", name, [=](Rig& rig) {
             const auto load = [&](Rig& on) -> RowwiseOp::Calls {
-              const MatrixShape router{.rows = layer.routing().logits(), .cols = layer.width};
               const MoeArgs fixed{.norm = {on.constant(random_floats(9, layer.width, 1, 2)), 0.01F},
-                                  .router = on.load(Weights::random(30, router).source()),
+                                  .router = layer.load_router(on),
                                   .routing = layer.routing(),
                                   .routed = layer.load(on, 10, layer.routed, layer.experts),
                                   .shared = layer.load(on, 20, layer.shared, 1)};
@@ -199,6 +209,7 @@ constexpr Layer kAwkward{200, 5, 3, {kBF16, 72}, {kBF16, 136}};
 constexpr Layer kBlocks{256, 16, 4, {kFP8, 128}, {kFP8, 128}};
 constexpr Layer kPartialBlocks{320, 6, 2, {kFP8, 200}, {kBF16, 96}};
 constexpr Layer kMany{64, 512, 10, {kBF16, 16}, {kBF16, 16}};
+constexpr Layer kTies{128, 48, 5, {kBF16, 32}, {}, true, 3};
 constexpr Layer kQwen35B{2048, 256, 8, {kFP8, 512}, {kFP8, 512}};
 constexpr Layer kQwen30B{2048, 128, 8, {kBF16, 768}, {}};
 
@@ -221,6 +232,7 @@ const Case kCases[] = {
     moe("bf16", kPlain),
     moe("bf16_awkward_shared", kAwkward),
     moe("bf16_e512_top10", kMany),
+    moe("bf16_tied_logits", kTies),
     moe("fp8_shared", kBlocks),
     moe("fp8_partial_blocks_bf16_shared", kPartialBlocks),
     moe("large_35b_fp8", kQwen35B),

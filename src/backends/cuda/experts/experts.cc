@@ -55,6 +55,7 @@ void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
     product.shared = PackedMatrix::of(*shared.down);
     product.out = Output::of(y);
     product.outputs_per_input = 1;
+    product.lists_settled = true;
     multiply(queue, product, choose_tile(queue, product));
   };
   if (args.shared.gate_up == nullptr) {
@@ -94,13 +95,14 @@ void moe(Queue& queue, const MoeArgs& args) {
   if (moe_narrow(queue, args)) return;
 
   const int rows = args.x.rows;
-  const Rows input = Rows::of(args.x, args.norm);
+  Rows input = Rows::of(args.x, args.norm);
   auto scope = queue.scratch().scope();
   const ExpertLists lists = take_lists(scope, args.routing.experts, rows);
   // The router's padding rows are computed too, so that its results are stored eight at a time.
   const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
   const Projection projection{.weight = args.router, .out = logits};
-  const bool routed = multiply_narrow(queue, input, {&projection, 1});
+  const bool routed = multiply_narrow(queue, input, {&projection, 1}, {.holds_next = true});
+  input.settled = routed;
   const Prepared x =
       prepare(queue, scope, input,
               std::array{routed ? nullptr : args.router, args.routed.gate_up, args.shared.gate_up},

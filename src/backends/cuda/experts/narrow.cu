@@ -7,9 +7,11 @@ namespace plait::cuda {
 namespace {
 
 // Rows do not share an expert's weights here, and beyond this many that costs too much.
-constexpr int kMaxRows = 6;
+constexpr int kMaxRows = 8;
 constexpr int kMaxSlots = kStripThreads / kStripRows;
 constexpr int kMaxUnits = 4;  // Pairs of gate and up strips in a block.
+// What memory can move between the end of a layer's input projection and the start of its router.
+constexpr int kPrefetchBytes = 10 << 20;
 
 struct Bank {
   PackedMatrix routed;
@@ -51,7 +53,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   StripStream<1> stream(p.bank.layout, weight.fp8, strips);
   RowReader<kStripWarps, 1> reader(p.x, row, 1);
   stream.read_lines(reader);
-  if (!routed) stream.start(piece_at);
+  if (!routed) stream.start(piece_at, true);
 
   wait_for_previous();
   allow_next();  // No sooner, since the next kernel reads the logits without waiting.
@@ -62,9 +64,8 @@ __global__ void __launch_bounds__(kStripThreads, 4)
     }
     __syncthreads();
     expert = stream.control().experts[0];
-    stream.start(piece_at);
+    stream.start(piece_at, true);
   }
-  stream.fill();
   stream.multiply(0, piece_at);
 
   // Gate and up lie in the two halves of a warp.
@@ -153,10 +154,9 @@ std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matr
 bool moe_narrow(Queue& queue, const MoeArgs& args) {
   const int rows = args.x.rows;
   const int slots = args.routing.slots();
-  Prefetch prefetch = queue.lookahead().at_router(*args.router, knob("PF_MB", 10) << 20);
-  prefetch.bytes_per_cycle = knob("PF_RATE", 1400);
-  if (!queue.hopper() || queue.scratch().measuring() || rows > knob("MOE_ROWS", kMaxRows) ||
-      slots > kMaxSlots || !shared_is_like_routed(args.routed, args.shared)) {
+  const Prefetch prefetch = queue.lookahead().at_router(*args.router, kPrefetchBytes);
+  if (!queue.hopper() || queue.scratch().measuring() || rows > kMaxRows || slots > kMaxSlots ||
+      !shared_is_like_routed(args.routed, args.shared)) {
     return false;
   }
   const int width = args.routed.down->shape.cols;

@@ -77,13 +77,46 @@ __device__ __forceinline__ Choice choose_experts(const float* logits, const Rout
              : choose_among<kMaxExperts / kWarpSize, true>(logits, routing, routing.top_k);
 }
 
+// The expert with the largest key but `slot`, or -1 if ties are in the way. Less one of the keys,
+// those below it wrap around to the top in their own order, so each round is a plain maximum.
+template <int kPerLane>
+__device__ __forceinline__ int find_untied(const float* logits, int experts, int slot) {
+  const int lane = threadIdx.x % kWarpSize;
+  uint32_t keys[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int expert = lane + i * kWarpSize;
+    const uint32_t key = order_key(__ldcg(logits + min(expert, experts - 1)));
+    keys[i] = expert < experts ? key : 0;
+  }
+  uint32_t found = 0;
+#pragma unroll 1
+  for (int round = 0; round <= slot; ++round) {
+    uint32_t best[2] = {};
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(best[i % 2], keys[i] - found);
+    found += __reduce_max_sync(kAllLanes, max(best[0], best[1]));
+  }
+  int above = 0;
+  uint32_t expert = kMaxExperts;
+#pragma unroll
+  for (int i = kPerLane - 1; i >= 0; --i) {
+    above += keys[i] > found ? 1 : 0;
+    expert = keys[i] == found ? lane + i * kWarpSize : expert;
+  }
+  expert = __reduce_min_sync(kAllLanes, expert);
+  if (__reduce_add_sync(kAllLanes, above) != slot || expert >= experts) return -1;
+  return expert;
+}
+
 // Sooner: only the expert of one routed slot, in every lane.
 __device__ __forceinline__ int choose_expert(const float* logits, const Routing& routing,
                                              int slot) {
-  const Choice choice =
-      routing.experts <= 8 * kWarpSize
-          ? choose_among<8, false>(logits, routing, slot + 1)
-          : choose_among<kMaxExperts / kWarpSize, false>(logits, routing, slot + 1);
+  const int expert = routing.experts <= 8 * kWarpSize
+                         ? find_untied<8>(logits, routing.experts, slot)
+                         : find_untied<kMaxExperts / kWarpSize>(logits, routing.experts, slot);
+  if (expert >= 0) return expert;
+  const Choice choice = choose_among<kMaxExperts / kWarpSize, false>(logits, routing, slot + 1);
   return __shfl_sync(kAllLanes, choice.expert, slot);
 }
 

@@ -117,10 +117,10 @@ __device__ __forceinline__ void store_quantized(const Activations& to, Corner co
     const float scale = activation_scale(lane_max<4>(largest));
     if (corner.rows[row] < 0) continue;
     const float factor = inverse_scale(scale);
-    std::byte* bytes = to.data + corner.rows[row] * to.stride_bytes + corner.col;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      *reinterpret_cast<uint2*>(bytes + run * kShuffledRows) = pack_e4m3(values[run], factor);
+      *reinterpret_cast<uint2*>(to.at(corner.rows[row], corner.col + run * kShuffledRows)) =
+          pack_e4m3(values[run], factor);
     }
     if (corner.col % kScaleBlock == 0) {
       to.scales[int64_t{corner.col / kScaleBlock} * to.scale_stride + corner.rows[row]] = scale;

@@ -23,15 +23,20 @@ void project(Queue& queue, const Rows& rows, std::span<const Projection> project
              bool accumulate) {
   if (multiply_narrow(queue, rows, projections, {.accumulate = accumulate})) return;
   // A small matrix beside a large one may still suit the narrow kernel.
+  Rows input = rows;
   std::vector<Projection> tiled;
   std::vector<const Matrix*> weights;
   for (const Projection& projection : projections) {
-    if (multiply_narrow(queue, rows, {&projection, 1}, {.accumulate = accumulate})) continue;
-    tiled.push_back(projection);
-    weights.push_back(projection.weight);
+    if (multiply_narrow(queue, rows, {&projection, 1},
+                        {.accumulate = accumulate, .holds_next = true})) {
+      input.settled = true;
+    } else {
+      tiled.push_back(projection);
+      weights.push_back(projection.weight);
+    }
   }
   auto scope = queue.scratch().scope();
-  const Prepared x = prepare(queue, scope, rows, weights);
+  const Prepared x = prepare(queue, scope, input, weights);
   for (const Projection& projection : tiled) {
     multiply_tiled(queue, x.for_weight(*projection.weight), projection, accumulate);
   }

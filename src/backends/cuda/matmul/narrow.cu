@@ -9,7 +9,10 @@ namespace {
 
 constexpr int kMaxLines = 8;
 constexpr int kMaxJobs = 4;
-// More rows are split into groups that each read all the weights, which pays only so far.
+// Beyond so many rows, this kernel beats tiles only for small matrices: it splits the rows into
+// groups that each read all the weights.
+constexpr int kFewRows = 4;
+constexpr int64_t kMostGroupedBytes = 17 << 20;
 constexpr int kMaxGroups = 16;
 
 // One projection. A unit is a strip of its outputs: one strip of weights, or two when gated.
@@ -35,9 +38,10 @@ struct NarrowParams {
 // Asked for all at once, these bytes would hold up the small reads that the running kernels wait
 // on.
 __device__ void prefetch_steadily(const Prefetch& prefetch, int block, int blocks) {
-  constexpr int kChunkBytes = 4096;
+  constexpr int kBytesPerCycle = 1400;  // Of all blocks: a little under what memory can do.
+  constexpr int kChunkBytes = Prefetch::kChunkBytes;
   const int stride = blocks * kChunkBytes;
-  const int cycles = stride / prefetch.bytes_per_cycle;
+  const int cycles = stride / kBytesPerCycle;
   uint32_t due = cycle_count();
   for (int at = block * kChunkBytes; at < prefetch.bytes; at += stride, due += cycles) {
     spin_until(due);
@@ -123,6 +127,18 @@ int share_out(std::span<Job> jobs, int64_t pieces, int most_blocks) {
   }
 }
 
+// More lines in a block mean more rows to read; fewer mean more groups, and so more weights.
+int choose_lines(const Rows& rows, int64_t pieces, int units, int blocks) {
+  const auto nanoseconds = [&](int lines) {
+    const int blocks_per_group = blocks / ceil_div(rows.count, lines);
+    if (blocks_per_group == 0) return INT64_MAX;
+    const int64_t turns = ceil_div(ceil_div(units, blocks_per_group) * pieces / units, 16);
+    return 600 * ceil_div(std::min(lines, rows.count) * rows.spans(), kStripWarps) +
+           (350 + 80 * lines) * turns;
+  };
+  return std::ranges::min({1, 2, 4, kMaxLines}, {}, nanoseconds);
+}
+
 template <bool kNormed>
 auto kernel_for(int lines, int spans) {
   constexpr int kFew = kNormed ? 1 : 3;
@@ -153,15 +169,10 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
     pieces += int64_t{strip_count(job.weight.rows)} * unit_pieces(job);
   }
   const int64_t bytes = pieces * kStripRows * kBlockBytes;
-  if (least_groups > 1 && least_groups * bytes > int64_t{knob("GROUP_MB", 36)} << 20) return false;
+  if (rows.count > kFewRows && least_groups * bytes > kMostGroupedBytes) return false;
 
-  // A small matrix leaves multiprocessors free to take fewer rows each.
-  const int most_blocks = queue.sm_count() * (least_groups > 1 ? knob("WAVES", 1) : 1);
-  int lines = 1;
-  while (lines < std::min(rows.count, kMaxLines) &&
-         units * ceil_div(rows.count, lines) > most_blocks) {
-    lines *= 2;
-  }
+  const int most_blocks = queue.sm_count();
+  const int lines = choose_lines(rows, pieces, units, most_blocks);
   const int groups = ceil_div(rows.count, lines);
   const std::span jobs(params.jobs, params.job_count);
   params.blocks_per_group =

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/weights/packed.h"
 #include "base/portable.h"
 #include "ops/linear.h"
 
@@ -21,6 +22,9 @@ struct Rows {
   Norm norm;
   uint32_t span_inverse = 0;  // ⌈2³¹ / spans⌉, to divide by.
 
+  // The previous kernel has held this one back until the rows were final (NarrowOptions).
+  bool settled = false;
+
   static Rows of(const Tensor& x, const Norm& norm = {}) {
     PLAIT_CHECK(x.dtype == DType::kBF16 && x.cols % 8 == 0);
     return {x.row<uint16_t>(),
@@ -35,16 +39,24 @@ struct Rows {
   PLAIT_HOST_DEVICE int spans() const { return ceil_div(width, kSpanElements); }
 };
 
-// Rows in the element type of the weights that they will meet.
+// Rows in the element type of the weights that they will meet. Those that we write ourselves are
+// swizzled: block after block of all rows, as tensor cores read them, so that a tile is one copy.
 struct Activations {
   std::byte* data = nullptr;
-  int64_t stride_bytes = 0;
-  int row_bytes = 0;        // What lies beyond counts as zero.
+  int64_t row_stride = 0;
+  int64_t block_stride = 0;
+  int row_bytes = 0;  // What lies beyond counts as zero.
+  bool swizzled = false;
   float* scales = nullptr;  // FP8: [groups of 128, scale_stride]
   int scale_stride = 0;
 
   static Activations of(const Tensor& bf16) {
-    return {bf16.row<std::byte>(), 2 * bf16.stride, 2 * bf16.cols};
+    return {bf16.row<std::byte>(), 2 * bf16.stride, kBlockBytes, 2 * bf16.cols};
+  }
+
+  PLAIT_HOST_DEVICE std::byte* at(int row, unsigned byte) const {
+    const unsigned within = (byte % kBlockBytes) ^ (swizzled ? (row & 7) * 16 : 0);
+    return data + byte / kBlockBytes * block_stride + row * row_stride + within;
   }
 };
 

@@ -26,12 +26,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   allow_next();
   const int first = blockIdx.x * p.rows_per_block;
   RowReader<kWarps, kHeldSpans> reader(p.rows, first, min(p.rows_per_block, p.rows.count - first));
-  wait_for_previous();
+  if (!p.rows.settled) wait_for_previous();
 
   reader.read(span_sums, [&](int index, int col, uint4 values) {
     const int row = first + index;
-    if (p.bf16.data != nullptr && col < p.rows.width) {
-      std::byte* to = p.bf16.data + row * p.bf16.stride_bytes + 2 * col;
+    if (p.bf16.data != nullptr && 2 * col < p.bf16.row_bytes) {
+      std::byte* to = p.bf16.at(row, 2 * col);
       if (reinterpret_cast<uintptr_t>(to) % sizeof(values) == 0) {
         *reinterpret_cast<uint4*>(to) = values;
       } else {
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     }
     if (p.fp8.data != nullptr) {
       const Quantized quantized = quantize_groups(values);
-      *reinterpret_cast<uint2*>(p.fp8.data + row * p.fp8.stride_bytes + col) = quantized.bytes;
+      *reinterpret_cast<uint2*>(p.fp8.at(row, col)) = quantized.bytes;
       if (col % kScaleBlock == 0) {
         p.fp8.scales[int64_t{col / kScaleBlock} * p.fp8.scale_stride + row] = quantized.scale;
       }
@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
        i += gridDim.x * blockDim.x) {
     p.cleared[i] = 0;
   }
+  wait_for_previous();
 }
 
 void launch(Queue& queue, PrepareParams params) {
@@ -63,15 +64,21 @@ void launch(Queue& queue, PrepareParams params) {
                params);
 }
 
+Activations take_rows(Scratch::Scope& scope, int rows, int row_bytes) {
+  return {.data = scope.take_array<std::byte>(int64_t{rows} * row_bytes),
+          .row_stride = kBlockBytes,
+          .block_stride = int64_t{rows} * kBlockBytes,
+          .row_bytes = row_bytes,
+          .swizzled = true};
+}
+
 }  // namespace
 
 Activations take_fp8_rows(Scratch::Scope& scope, int rows, int width) {
-  const int padded = round_up(width, kSpanElements);
-  return {.data = scope.take_array<std::byte>(int64_t{rows} * padded),
-          .stride_bytes = padded,
-          .row_bytes = padded,
-          .scales = scope.take_array<float>(int64_t{rows} * (padded / kScaleBlock)),
-          .scale_stride = rows};
+  Activations fp8 = take_rows(scope, rows, round_up(width, kSpanElements));
+  fp8.scale_stride = round_up(rows, 4);  // Bulk copies move 16 bytes at a time.
+  fp8.scales = scope.take_array<float>(int64_t{fp8.scale_stride} * (fp8.row_bytes / kScaleBlock));
+  return fp8;
 }
 
 Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
@@ -89,7 +96,8 @@ Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
     prepared.bf16 = Activations::of(
         {const_cast<uint16_t*>(rows.data), DType::kBF16, rows.count, rows.width, rows.stride});
   } else if (needs(WeightFormat::kBF16)) {
-    prepared.bf16 = params.bf16 = Activations::of(scope.take(rows.count, rows.width));
+    prepared.bf16 = params.bf16 =
+        take_rows(scope, rows.count, round_up(2 * rows.width, kBlockBytes));
   }
   if (params.bf16.data != nullptr || params.fp8.data != nullptr || !cleared.empty()) {
     launch(queue, params);

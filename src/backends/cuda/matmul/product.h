@@ -34,8 +34,9 @@ struct Product {
   ExpertLists lists;
   int first_expert = 0;
   int expert_count = 0;
-  PackedMatrix shared;        // Of the same shape as `weight`.
-  int outputs_per_input = 1;  // Output row r is made from input row r / outputs_per_input.
+  bool lists_settled = false;  // An earlier product has waited for them.
+  PackedMatrix shared;         // Of the same shape as `weight`.
+  int outputs_per_input = 1;   // Output row r is made from input row r / outputs_per_input.
 };
 
 // Rows of x, by twice `half` rows of weights: gate and up rows, or simply two halves.

@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       for (int i = 0; i < kRows / 16; ++i) {
         if (rows[i] < 0) continue;
         copy_async(shared_address(stage.x) + swizzle(thread / 8 + 16 * i, piece),
-                   p.x.data + rows[i] * p.x.stride_bytes + (inside ? byte : 0), inside);
+                   p.x.at(rows[i], inside ? byte : 0), inside);
       }
 #pragma unroll
       for (int at = 0; at < kHalf * kBlockBytes; at += kThreads / 2 * 16) {

@@ -10,7 +10,6 @@ std::optional<StripLayout> fit_within(const StripLayout::Work& work, int depth, 
   constexpr int kFloatBytes = sizeof(float);
   StripLayout layout{.octets = ceil_div(work.blocks, 8)};
   layout.octets_inverse = 0x7fffffffU / layout.octets + 1;
-  layout.pace = knob("EXTRA", 0);
   const int scale_bytes = work.fp8 ? kFloatBytes * layout.blocks() : 0;
   layout.depth = std::min(depth, ceil_div(work.strips * layout.octets, 2));
   layout.operands = layout.depth * StripLayout::kSlotBytes;

@@ -57,7 +57,6 @@ struct StripLayout {
   int octets = 0;
   uint32_t octets_inverse = 0;  // ⌈2³¹ / octets⌉
   int depth = 0;
-  int pace = 0;
   int round_strips = 0;  // Whose partial sums are held at once. A thread then has one output.
   int operands = 0;
   int control = 0;

@@ -63,11 +63,12 @@ class StripStream {
     return *at<StripLayout::Control>(layout_.control);
   }
 
-  // Asks for the first weights and all scales. Follow it with fill() or fill_and_wait().
+  // Asks for all scales, and for weights: as many as fit if `urgent`. Otherwise only the first, and
+  // fill_and_wait() must follow.
   template <typename PieceAt>
-  __device__ void start(PieceAt piece_at) {
+  __device__ void start(PieceAt piece_at, bool urgent = false) {
     look_up(piece_at);
-    if (warp_ < 4) fill(1);
+    fill(urgent ? StripLayout::kMaxDepth : warp_ < 4 ? 1 : 0);
     if (!fp8_) return;
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < strips_ * layout_.blocks(); i += kStripThreads) {
@@ -77,13 +78,6 @@ class StripStream {
       copy_word_async(shared_address(at<float>(layout_.weight_scales) + i), piece.scale);
     }
     commit_copies();
-  }
-
-  __device__ void fill(int slots = StripLayout::kMaxDepth) {
-    const int end = min(slots, layout_.depth);
-    if (lane() / 2 >= fetched_ && lane() / 2 < end) fetch(lane() / 2);
-    __syncwarp();
-    fetched_ = end;
   }
 
   // Takes the place of wait_for_previous(). Memory serves requests in order, so asking for the
@@ -101,8 +95,8 @@ class StripStream {
       }
     }
     fill();
-    if (lane() / 2 - fetched_ < layout_.pace && source_ != nullptr)
-      bulk_prefetch(source_, kPieceBytes);
+    // Memory would idle while the lines are read, so one more turn is brought as far as L2.
+    if (lane() / 2 == fetched_ && source_ != nullptr) bulk_prefetch(source_, kPieceBytes);
     __syncwarp();
     wait_for_previous();
     if (threadIdx.x == 0) barrier_arrive(awake);
@@ -151,9 +145,9 @@ class StripStream {
           shared_address(at<std::byte>(layout_.operands)) + octet_ * kLines * kOctetBytes;
       barrier_wait(barrier(slot_), parity_);
       if (fp8_) {
-        multiply_two_blocks<true>(low, high, weights, weights + kPanelBytes, inputs);
+        multiply_two_blocks<true>(low, weights, inputs, high, weights + kPanelBytes, inputs);
       } else {
-        multiply_two_blocks<false>(low, high, weights, weights + kPanelBytes, inputs);
+        multiply_two_blocks<false>(low, weights, inputs, high, weights + kPanelBytes, inputs);
       }
 
       if (fetched_ % kLookedUp == 0) look_up(piece_at);
@@ -236,6 +230,13 @@ class StripStream {
     const int strip = layout_.strip_of(index);
     const int block = (index - strip * layout_.octets) * 8 + lane() % 2 * 4 + warp_ % 4;
     source_ = strip < strips_ ? piece_at(strip, block).elements : nullptr;
+  }
+
+  __device__ void fill(int slots = StripLayout::kMaxDepth) {
+    const int end = min(slots, layout_.depth);
+    if (lane() / 2 >= fetched_ && lane() / 2 < end) fetch(lane() / 2);
+    __syncwarp();
+    fetched_ = end;
   }
 
   // Each warp fetches the rows that it multiplies, and so needs no other warp's leave to refill.

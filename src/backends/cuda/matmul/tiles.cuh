@@ -28,14 +28,14 @@ struct ExpertTiles {
 template <int kRows, int kHalf>
 class TileSchedule {
  public:
-  // For all threads of the block. With experts, it waits for the previous kernel.
+  // For all threads of the block. With experts, it waits for their lists.
   __device__ TileSchedule(const Product& p, ExpertTiles& table)
       : p_(p),
         table_(table),
         row_tiles_(ceil_div(p.rows, kRows)),
         column_tiles_(column_tiles(p.weight, kHalf)) {
     if (p.expert_count == 0) return;
-    wait_for_previous();
+    if (!p.lists_settled) wait_for_previous();
     for (int i = threadIdx.x; i < p.expert_count; i += blockDim.x) {
       table.counts[i] = __ldcg(p.lists.counts + (p.first_expert + i) * kCounterStride);
     }

@@ -71,15 +71,15 @@ __device__ __forceinline__ void multiply_block(float (&d)[kCount], uint32_t a, u
   pin_registers(d);
 }
 
-// d0 = a0 · bᵀ and d1 = a1 · bᵀ, with one wait.
+// d0 = a0 · b0ᵀ and d1 = a1 · b1ᵀ, with one wait.
 template <bool kFp8, int kCount>
-__device__ __forceinline__ void multiply_two_blocks(float (&d0)[kCount], float (&d1)[kCount],
-                                                    uint32_t a0, uint32_t a1, uint32_t b) {
+__device__ __forceinline__ void multiply_two_blocks(float (&d0)[kCount], uint32_t a0, uint32_t b0,
+                                                    float (&d1)[kCount], uint32_t a1, uint32_t b1) {
   pin_registers(d0);
   pin_registers(d1);
   wgmma_begin();
-  start_block<kFp8>(d0, a0, b);
-  start_block<kFp8>(d1, a1, b);
+  start_block<kFp8>(d0, a0, b0);
+  start_block<kFp8>(d1, a1, b1);
   wgmma_commit();
   wgmma_wait<0>();
   pin_registers(d0);
