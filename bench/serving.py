@@ -19,7 +19,8 @@ SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.95, "ignore_eos": True}
 VOCABULARY = 40_000
 RUNS = 3
 
-Arrivals = list[tuple[float, int]]  # When each event came, and its tokens.
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+Arrivals = list[tuple[float, int]]  # When each event came, and the tokens so far.
 
 
 def encode_request(prompt_tokens: int, answer_tokens: int) -> bytes:
@@ -27,14 +28,15 @@ def encode_request(prompt_tokens: int, answer_tokens: int) -> bytes:
         "prompt": random.choices(range(VOCABULARY), k=prompt_tokens),
         "max_tokens": answer_tokens,
         "stream": True,
-        "return_token_ids": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        "return_token_ids": False,
     }
     body = json.dumps(fields | SAMPLING).encode()
     return b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
 
 
-async def stream(port: int, request: bytes) -> Arrivals:
-    reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 24)
+async def stream(connection: Connection, request: bytes) -> Arrivals:
+    reader, writer = connection
     writer.write(request)
     if b" 200 " not in (status := await reader.readline()):
         sys.exit(f"the server refused a request: {status!r} {await reader.read(1000)!r}")
@@ -43,8 +45,9 @@ async def stream(port: int, request: bytes) -> Arrivals:
         if not line:
             sys.exit("the server closed a stream early")
         if line.startswith(b"data: "):
-            now = time.perf_counter()
-            arrivals.append((now, len(json.loads(line[6:])["choices"][0]["token_ids"])))
+            now, event = time.perf_counter(), json.loads(line[6:])
+            if event["choices"]:
+                arrivals.append((now, event["usage"]["completion_tokens"]))
     writer.close()
     return arrivals
 
@@ -52,15 +55,16 @@ async def stream(port: int, request: bytes) -> Arrivals:
 async def measure(port: int, streams: int, tokens_in: int, tokens_out: int) -> tuple[float, float]:
     """Prefill ends with the last first token. Decode counts while every stream is running."""
     requests = [encode_request(tokens_in, tokens_out) for _ in range(streams)]
+    connections = [await asyncio.open_connection("127.0.0.1", port) for _ in requests]
     start = time.perf_counter()
-    answers = await asyncio.gather(*(stream(port, request) for request in requests))
+    answers = await asyncio.gather(*map(stream, connections, requests))
     all_begun = max(answer[0][0] for answer in answers)
     first_done = min(answer[-1][0] for answer in answers)
     rates = []
     for answer in answers:
         steady = [arrival for arrival in answer if all_begun <= arrival[0] <= first_done]
         if len(steady) > 1:
-            rates.append(sum(tokens for _, tokens in steady[1:]) / (steady[-1][0] - steady[0][0]))
+            rates.append((steady[-1][1] - steady[0][1]) / (steady[-1][0] - steady[0][0]))
     return streams * tokens_in / (all_begun - start), sum(rates)
 
 
@@ -84,8 +88,8 @@ def main() -> None:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             port = wait_for_port(server)
-            first_token, _ = asyncio.run(stream(port, encode_request(16, 1)))[0]
-            print(f"launch to first token: {first_token - launch:.2f} s", flush=True)
+            asyncio.run(measure(port, 1, 16, 1))
+            print(f"launch to first token: {time.perf_counter() - launch:.2f} s", flush=True)
             for workload in args.workload:
                 sizes = [int(size) for size in workload.split(":")]
                 runs = [asyncio.run(measure(port, *sizes)) for _ in range(RUNS)]

@@ -5,16 +5,33 @@
 #include "base/format.h"
 
 namespace plait {
+namespace {
+
+// Copying and printing a value recurse, so depth has to be bounded where values enter. The parser's
+// own hook for this makes it several times slower.
+void bound_depth(std::string_view text) {
+  constexpr int kMaxDepth = 256;
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') in_string = !in_string;
+    if (in_string) {
+      if (c == '\\') ++i;
+      continue;
+    }
+    if (c == ']' || c == '}') --depth;
+    if (c == '[' || c == '{') ++depth;
+    if (depth > kMaxDepth) throw Error(str("JSON is nested deeper than {} levels", kMaxDepth));
+  }
+}
+
+}  // namespace
 
 Json parse_json(std::string_view text) {
-  // Copying and printing a value recurse, so depth has to be bounded where values enter.
-  static constexpr int kMaxDepth = 256;
-  const auto bound_depth = [](int depth, Json::parse_event_t, Json&) {
-    if (depth > kMaxDepth) throw Error(str("JSON is nested deeper than {} levels", kMaxDepth));
-    return true;
-  };
+  bound_depth(text);
   try {
-    return Json::parse(text, bound_depth);
+    return Json::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();  // "[json.exception.KIND] the message"
     throw Error(std::string(what.substr(what.find(' ') + 1)));

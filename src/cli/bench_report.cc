@@ -129,7 +129,7 @@ std::string report_method(const DeviceLimits& device, bool profiled) {
       "in which every stream decodes. Both use the host's clock.\n"
       "A memory limit is the rate at which the measured bandwidth moves the weights that were "
       "used,\n"
-      "the KV cache and the recurrent state (read and written), once a step.\n"
+      "the KV cache and the recurrent state once a step, and writes that state every eighth.\n"
       "Experts and activations come from a separate run of the prompts and the first steady "
       "steps.\n"
       "Idle time runs from an event after one steady step to an event just before the next, and "

@@ -82,12 +82,13 @@ OpCost cost_of(const MlpArgs& args) {
 }
 
 OpCost cost_of(const GatedDeltaArgs& args) {
-  const StateDecl matrices = args.shape.matrices();
-  const double state_bytes = static_cast<double>(matrices.unit_bytes) * matrices.units;
+  const GatedDeltaShape& shape = args.shape;
+  const double state_bytes =
+      1.0 * sizeof(float) * shape.value_heads * shape.key_dim * shape.value_dim;
   // Three products with each matrix: Sᵀk, k·uᵀ and Sᵀq.
   const double flops_per_row = 3 * 2 * state_bytes / sizeof(float);
   return {"gated_delta",
-          {.fixed_bytes = 2 * state_bytes * args.batch->shape.seqs,
+          {.fixed_bytes = (1 + 1.0 / (kDeltaLogEntries + 1)) * state_bytes * args.batch->shape.seqs,
            .activation_bytes = bytes_of(args.qkv) + bytes_of(args.z) + bytes_of(args.out),
            .flops = flops_per_row * args.out.rows}};
 }

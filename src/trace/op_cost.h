@@ -11,7 +11,7 @@ namespace plait {
 struct Cost {
   double weight_bytes = 0;
   double paged_bytes = 0;  // State that grows with the context.
-  double fixed_bytes = 0;  // Ring and recurrent state, read and written.
+  double fixed_bytes = 0;  // Recurrent state: read, and written when its log is full.
   double activation_bytes = 0;
   double flops = 0;
 
