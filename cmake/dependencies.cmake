@@ -7,6 +7,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL CONFIG REQUIRED)
 find_package(simdjson CONFIG REQUIRED)
 find_package(utf8proc CONFIG REQUIRED)
+find_package(yaml-cpp CONFIG REQUIRED)
 
 # A target for a library whose own CMake package is absent or brings more than we want.
 function(plait_import target header)
@@ -20,10 +21,24 @@ endfunction()
 
 find_library(pcre2_library pcre2-8 REQUIRED NO_CACHE)
 plait_import(PCRE2::8BIT pcre2.h LINK "${pcre2_library}")
+find_library(prometheus_library prometheus-cpp-core REQUIRED NO_CACHE)
+plait_import(prometheus::core prometheus/registry.h LINK "${prometheus_library}")
 plait_import(Boost::headers boost/beast.hpp)
 plait_import(spdlog::spdlog spdlog/logger.h DEFINES SPDLOG_USE_STD_FORMAT)
 # libcurl is opened at run time, so that a bundle need not carry it and all that it needs.
 plait_import(CURL::headers curl/curl.h LINK ${CMAKE_DL_LIBS})
+
+# XGrammar's own CMake insists on Python bindings. Its log calls end in sampling/grammar.cc.
+file(GLOB xgrammar_sources "${PLAIT_XGRAMMAR}/cpp/*.cc" "${PLAIT_XGRAMMAR}/cpp/converter_ext/*.cc"
+     "${PLAIT_XGRAMMAR}/cpp/support/*.cc")
+add_library(xgrammar STATIC ${xgrammar_sources})
+add_library(xgrammar::xgrammar ALIAS xgrammar)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_OPTIONS "-O1;-w")
+target_compile_definitions(xgrammar PRIVATE NDEBUG XGRAMMAR_LOG_CUSTOMIZE=1
+                           XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
+target_include_directories(xgrammar PRIVATE "${PLAIT_XGRAMMAR}/3rdparty/picojson")
+target_include_directories(xgrammar SYSTEM PUBLIC "${PLAIT_XGRAMMAR}/include"
+                           "${PLAIT_XGRAMMAR}/3rdparty/dlpack/include")
 
 if(PLAIT_CUDA)
   # Only the runtime is linked, statically, so the binary starts on a machine with no driver.

@@ -36,13 +36,14 @@ fi
 core=$(prefix_of core)
 toolkit=
 [[ $cuda == OFF ]] || toolkit=$(prefix_of cuda)
-wanted="$cuda $dir $core $toolkit"
+xgrammar=$("$root/scripts/source_package.sh" xgrammar)
+wanted="$cuda $dir $core $toolkit $xgrammar"
 if [[ $configured != "$wanted" ]]; then
   rm -f "$dir/configured.txt"
   # Flags and search paths meant for the system's compiler would break the pinned one.
   env -u CFLAGS -u CXXFLAGS -u CUDAFLAGS -u CUDAHOSTCXX -u LDFLAGS -u CMAKE_PREFIX_PATH \
     "$core/bin/cmake" --fresh --log-level=WARNING -S "$root" -B "$dir" -G Ninja \
-    --toolchain "$root/cmake/toolchain.cmake" -DPLAIT_CUDA="$cuda" \
+    --toolchain "$root/cmake/toolchain.cmake" -DPLAIT_CUDA="$cuda" -DPLAIT_XGRAMMAR="$xgrammar" \
     -DPLAIT_CORE_PREFIX="$core" -DPLAIT_CUDA_PREFIX="$toolkit" -DPLAIT_CCACHE_DIR="$cache/ccache" >&2
   echo "$wanted" >"$dir/configured.txt"
 fi

@@ -28,6 +28,7 @@ constexpr std::array kFamilies{
     Family{.architecture = "LlamaForCausalLM"},
     Family{.architecture = "Qwen2ForCausalLM", .attention_bias = AttentionBias::kInputsOnly},
     qwen3("Qwen3ForCausalLM", FeedForward::kDense, 128),
+    qwen3("Qwen3ForSequenceClassification", FeedForward::kDense, 128),
     qwen3("Qwen3MoeForCausalLM", FeedForward::kExperts, 0),
     with(&Family::interleaved, hybrid("Qwen3NextForCausalLM", FeedForward::kExpertsAndShared)),
     hybrid("Qwen3_5ForCausalLM", FeedForward::kDense),

@@ -125,6 +125,17 @@ void read_feed_forward(const Settings& text, ModelConfig& config) {
   }
 }
 
+// vLLM's way of serving Qwen3-Reranker, whose weights are those of a language model.
+void read_classifier(const Settings& root, ModelConfig& config) {
+  root.expect("is_original_qwen3_reranker", {"true"});
+  config.classifier_tokens = root.texts("classifier_from_token");
+  if (config.classifier_tokens.size() != 2) {
+    root.refuse(
+        "classifier_from_token",
+        R"(Plait scores with a language model's own head. Set it to ["no", "yes"] with --hf-overrides.)");
+  }
+}
+
 void note_foreign_keys(const Settings& settings, ModelConfig& config) {
   settings.ignore({"_name_or_path", "model_type", "transformers_version", "transformers.js_config",
                    "is_llama_config", "dtype", "torch_dtype", "use_cache"});
@@ -156,6 +167,8 @@ ModelConfig read_model_config(const std::string& path, std::string_view override
   if (config.family.hybrid) config.gated_delta = read_gated_delta(text);
   read_feed_forward(text, config);
   config.quantization = read_quantization(root.child("quantization_config"));
+
+  if (config.family.architecture.ends_with("Classification")) read_classifier(root, config);
 
   root.refuse_unread_overrides();
   note_foreign_keys(root, config);

@@ -40,6 +40,7 @@ struct ModelConfig {
 
   Quantization quantization;
   // Keys that are no setting of the architecture, and so are ignored here as in transformers.
+  std::vector<std::string> classifier_tokens;  // See ModelInfo.
   std::vector<std::string> foreign_keys;
 };
 

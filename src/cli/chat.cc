@@ -6,6 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <utility>
 
 #include "base/format.h"
 #include "base/log.h"
@@ -39,9 +40,9 @@ class Chat {
   void ask(const std::string& question) {
     Conversation next = history_;
     add(next, "user", question);
-    GenerationRequest request{.prompts = {encode_conversation(model_, next)},
-                              .sampling = model_.default_sampling(),
+    GenerationRequest request{.sampling = model_.default_sampling(),
                               .default_max_tokens = flags_.max_tokens};
+    prepare_answer(model_, next, request);
     if (flags_.temperature) request.sampling.temperature = *flags_.temperature;
     add(next, "assistant", print_answer(std::move(request)));
     history_ = std::move(next);
@@ -57,6 +58,7 @@ class Chat {
     SignalCatcher interrupt({SIGINT});
     Generation generation(model_, std::move(request), [&] { interrupt.wake(); });
     std::string answer;
+    bool reasoned = false;
     std::string_view note = ", interrupted";
     Clock::time_point first_token;
     for (bool ended = false; !ended && interrupt.wait(std::chrono::seconds(1)) == 0;) {
@@ -64,8 +66,16 @@ class Chat {
       for (const ChoiceUpdate& update : generation.take_updates()) {
         if (update.first) first_token = Clock::now();
         if (ended) note = update.ending->cause == Ending::Cause::kLength ? ", cut short" : "";
-        answer += update.text;
-        std::cout << (isatty(STDOUT_FILENO) ? printable(update.text) : update.text) << std::flush;
+        for (const Part& part : update.parts) {
+          if (part.kind == Part::kReasoning) {
+            std::cerr << printable(part.text);
+            reasoned = true;
+            continue;
+          }
+          if (std::exchange(reasoned, false)) std::cerr << "\n[end of reasoning]\n";
+          answer += part.text;
+          std::cout << (isatty(STDOUT_FILENO) ? printable(part.text) : part.text) << std::flush;
+        }
       }
     }
     std::cout << '\n' << std::flush;

@@ -11,7 +11,9 @@
 
 #include "base/error.h"
 #include "base/format.h"
+#include "base/json.h"
 #include "base/log.h"
+#include "cli/flag_forms.h"
 #include "cli/vllm_flags.h"
 
 namespace plait {
@@ -45,6 +47,16 @@ Setter size(std::optional<int>& target, bool may_be_auto = false) {
     target = parse_size(value);
     if (target || (may_be_auto && (value == "auto" || value == "-1"))) return;
     throw Error(str("a positive size such as 4096, 32k or 32K{}", may_be_auto ? ", or auto" : ""));
+  };
+}
+
+Setter json_list(std::vector<std::string>& target) {
+  return [&target](const std::string& value) {
+    try {
+      target = parse_json(value).get<std::vector<std::string>>();
+    } catch (const std::exception&) {
+      throw Error(R"(a JSON list such as '["https://example.com"]')");
+    }
   };
 }
 
@@ -110,14 +122,20 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
   Group model(app, "Model");
   model.value("MODEL", "", "A Hugging Face name, or a folder. Default: Qwen/Qwen3.5-0.8B",
               text(flags.model));
-  model.value("--model", "MODEL", "The same, as a flag", text(flags.model));
-  app.get_option("--model")->excludes(app.get_option("MODEL"));
+  model.value("--model", "MODEL", "The same, as a flag", [&app, &flags](const std::string& value) {
+    if (app.count("MODEL") == 0) flags.model = value;
+  });
+  // to_plain_flags has dealt with it, so this is for the help.
+  model.value("--config", "FILE", "YAML with more flags, which those given here beat",
+              [](const std::string&) { throw Error("one file"); });
   model.value("--revision", "NAME", "A branch, tag or commit on the hub", text(flags.revision));
   model.value("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights",
               choice(flags.load_format, {{"auto", LoadFormat::kAuto},
                                          {"safetensors", LoadFormat::kAuto},
                                          {"dummy", LoadFormat::kDummy}}));
   model.value("--hf-overrides", "JSON", "Merged into config.json", text(flags.hf_overrides));
+  model.value("--quantization", "fp8", "Insist that the checkpoint is so",
+              choice(flags.must_be_fp8, {{"fp8", true}}));
 
   Group device(app, "Device");
   device.value("--device", "NAME", "auto, cpu, cuda, or reference (slow, in FP64)",
@@ -158,16 +176,51 @@ Group add_request_flags(CLI::App& app, RequestFlags& flags) {
               "Sampling defaults: auto, vllm (neutral) or a folder", text(flags.generation_config));
   group.value("--override-generation-config", "JSON", "Sampling defaults that beat those",
               text(flags.override_generation_config));
+  group.value("--reasoning-parser", "NAME", "qwen3, deepseek_r1 or none. Default: by the template",
+              choice(flags.reasoning_parser, {{"qwen3", ReasoningFormat::kQwen3},
+                                              {"deepseek_r1", ReasoningFormat::kDeepSeekR1},
+                                              {"none", ReasoningFormat::kNone}}));
   return group;
 }
 
-void add_serve_flags(CLI::App& app, ServeFlags& flags) {
-  Group requests = add_request_flags(app, flags.requests);
-  requests.toggle("--skip-tokenizer-init", "Take and give only token ids",
-                  flags.requests.skip_tokenizer_init);
-  requests.value("--max-logprobs", "N", "Most logprobs for each token. Default: 20",
-                 number(flags.requests.max_logprobs, 0, kMaxTopLogprobs));
+void add_api_flags(CLI::App& app, RequestFlags& flags, EngineOptions& engine) {
+  Group group = add_request_flags(app, flags);
+  group.value("--reasoning-config", "JSON", "Its markers must be <think> and </think>",
+              text(flags.reasoning_config));
+  group.value("--tool-call-parser", "NAME",
+              "qwen3_xml, hermes, llama3_json or none. Default: likewise",
+              choice(flags.tool_call_parser, {{"qwen3_xml", ToolFormat::kQwenXml},
+                                              {"qwen3_coder", ToolFormat::kQwenXml},
+                                              {"hermes", ToolFormat::kHermes},
+                                              {"llama3_json", ToolFormat::kLlamaJson},
+                                              {"none", ToolFormat::kNone}}));
+  group.toggle("--exclude-tools-when-tool-choice-none", "Then hide them from the model",
+               flags.api.exclude_tools_when_tool_choice_none);
+  group.toggle("--trust-request-chat-template", "Let a request bring its own",
+               flags.api.trust_request_chat_template);
+  group.toggle("--skip-tokenizer-init", "Take and give only token ids", flags.skip_tokenizer_init);
+  group.value("--max-logprobs", "N", "Most logprobs for each token. Default: 20",
+              number(flags.api.max_logprobs, 0, kMaxTopLogprobs));
+  group.value(
+      "--logprobs-mode", "MODE", "raw_ or processed_, then logprobs or logits",
+      choice(engine.logprobs_mode, {{"raw_logprobs", LogprobsMode::kRawLogprobs},
+                                    {"raw_logits", LogprobsMode::kRawLogits},
+                                    {"processed_logprobs", LogprobsMode::kProcessedLogprobs},
+                                    {"processed_logits", LogprobsMode::kProcessedLogits}}));
+  group.toggle("--enable-prompt-tokens-details", "Report cached tokens",
+               flags.api.enable_prompt_tokens_details);
+  group.toggle("--enable-force-include-usage", "Put usage in every event",
+               flags.api.enable_force_include_usage);
+  group.value("--runner", "NAME", "auto, generate, or pooling for embeddings",
+              choice(flags.task.runner, {{"auto", RunnerChoice::kAuto},
+                                         {"generate", RunnerChoice::kGenerate},
+                                         {"pooling", RunnerChoice::kPooling}}));
+  group.value("--pooler-config", "JSON", R"({"pooling_type": "LAST"} or "MEAN")",
+              text(flags.task.pooler_config));
+}
 
+void add_serve_flags(CLI::App& app, ServeFlags& flags, EngineOptions& engine) {
+  add_api_flags(app, flags.requests, engine);
   Group server(app, "Server");
   server.value("--host", "ADDRESS", "Default: 127.0.0.1. 0.0.0.0 is open to the network",
                text(flags.http.host));
@@ -178,6 +231,17 @@ void add_serve_flags(CLI::App& app, ServeFlags& flags) {
             flags.requests.served_model_names)
       ->expected(1, -1)
       ->allow_extra_args();
+  server
+      .list("--api-key", "KEY", "Requests need one of these. Default: VLLM_API_KEY",
+            flags.access.api_keys)
+      ->expected(1, -1)
+      ->allow_extra_args();
+  server.value("--allowed-origins", "JSON", R"(For CORS. Default: ["*"])",
+               json_list(flags.access.allowed_origins));
+  server.value("--root-path", "PATH", "A proxy's prefix, which paths may keep",
+               text(flags.root_path));
+  server.value("--sse-keep-alive-interval", "SECONDS", "Send a comment on a silent stream",
+               number(flags.http.keep_alive_seconds, 0.0, 3600.0));
   server.value("--shutdown-timeout", "SECONDS", "For requests to finish after SIGTERM. Default: 25",
                number(flags.shutdown_timeout_s, 0, kMaxInt));
   server.toggle("--disable-log-stats", "Do not log rates every 10 s", flags.log_stats, false);
@@ -209,6 +273,19 @@ void check_tokenizer_flags(const RequestFlags& flags) {
   }
 }
 
+void refuse_unknown_flag(const CLI::App& app) {
+  for (const std::string& argument : app.remaining()) {
+    if (!argument.starts_with("--")) continue;
+    std::vector<std::string> names = screened_flag_names();
+    for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
+    const std::string flag = argument.substr(0, argument.find('='));
+    const std::string nearest = nearest_name(flag, names);
+    throw ConfigError(str("There is no flag {}. {}See `plait {} --help`.", flag,
+                          nearest.empty() ? "" : str("Did you mean {}? ", nearest),
+                          app.get_name()));
+  }
+}
+
 }  // namespace
 
 std::optional<Command> parse_command_line(const std::vector<std::string>& arguments) {
@@ -221,16 +298,17 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
   app.set_version_flag("--version", "plait " PLAIT_VERSION);
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(44);
+  app.get_formatter()->right_column_width(100);
   const auto subcommand = [&](const char* name, const char* help) -> CLI::App& {
     CLI::App& added = *app.add_subcommand(name, help);
     add_model_flags(added, model);
     return added;
   };
-  add_serve_flags(subcommand("serve", "Serve a model over OpenAI's API"), serve);
+  add_serve_flags(subcommand("serve", "Serve a model over OpenAI's API"), serve, model.engine);
   add_chat_flags(subcommand("chat", "Talk to a model in the terminal"), chat);
   add_bench_flags(subcommand("bench", "Measure prefill and decode rates"), bench);
 
-  ScreenedArguments screened = screen_vllm_flags(arguments);
+  ScreenedArguments screened = screen_vllm_flags(to_plain_flags(arguments));
   if (arguments.empty()) screened.arguments = {"--help"};
   std::ranges::reverse(screened.arguments);  // CLI11 takes them from the back.
   try {
@@ -241,6 +319,7 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
+    if (!chosen.empty()) refuse_unknown_flag(*chosen.front());
     throw ConfigError(str("{}. See `plait {}--help`.", error.what(),
                           chosen.empty() ? "" : chosen.front()->get_name() + " "));
   }

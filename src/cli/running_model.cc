@@ -1,29 +1,20 @@
 #include "cli/running_model.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/format.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "cli/flag_forms.h"
 #include "server/fields.h"
 
 namespace plait {
 namespace {
 
 namespace fs = std::filesystem;
-
-Json parse_object_flag(std::string_view flag, const std::string& text) {
-  try {
-    Json value = parse_json(text);
-    if (!value.is_object()) throw Error(str("this is a {}", value.type_name()));
-    return value;
-  } catch (const Error& error) {
-    throw ConfigError(
-        str(R"({} takes a JSON object such as '{{"key": 1}}': {}.)", flag, error.what()));
-  }
-}
 
 ChatTemplate read_template_flag(const std::string& value, const fs::path& folder) {
   // Any template has a brace, and hardly any path does.
@@ -42,12 +33,31 @@ void load_text(const RequestFlags& flags, const fs::path& model_folder, ServedMo
             folder.string()));
   }
   served.tokenizer = Tokenizer::load(folder);
-  served.chat_template = flags.chat_template.empty()
-                             ? ChatTemplate::load(folder)
-                             : read_template_flag(flags.chat_template, folder);
+  served.tokenizer_folder = folder;
+  served.grammars = std::make_shared<GrammarCompiler>(*served.tokenizer, served.vocabulary);
+  const std::optional<ChatTemplate> chat_template =
+      flags.chat_template.empty() ? ChatTemplate::load(folder)
+                                  : read_template_flag(flags.chat_template, folder);
+  if (chat_template) served.chat.emplace(*chat_template);
+  const std::string source = chat_template ? chat_template->source() : "";
+  served.reasoning_format = flags.reasoning_parser.value_or(reasoning_format_of(source));
+  served.tool_format = flags.tool_call_parser.value_or(tool_format_of(source));
   if (!flags.default_chat_template_kwargs.empty()) {
     served.template_kwargs = std::make_shared<const Json>(
         parse_object_flag("--default-chat-template-kwargs", flags.default_chat_template_kwargs));
+  }
+}
+
+void check_reasoning_config(const std::string& text) {
+  if (text.empty()) return;
+  const Json config = parse_object_flag("--reasoning-config", text);
+  for (const auto& [key, value] : config.items()) {
+    if (key == "reasoning_start_str" ? value == kThinkOpen
+                                     : key == "reasoning_end_str" && value == kThinkClose)
+      continue;
+    throw ConfigError(str(
+        "--reasoning-config sets {} to {}, but Plait's markers are <think> and </think>. Drop it.",
+        key, value.dump()));
   }
 }
 
@@ -67,12 +77,12 @@ void apply_overrides(const std::string& text, GenerationConfig& config) {
         config.min_p = fields.number(key, 0, 1);
       } else if (key == "max_new_tokens") {
         config.max_new_tokens = fields.integer(key, 1);
-      } else if (key == "repetition_penalty" && value == 1) {
-        config.repetition_penalty.reset();
+      } else if (key == "repetition_penalty") {
+        config.repetition_penalty = fields.number(key, 0, 1e6);
       } else {
         throw RequestError(
             str("`{}` is not implemented. The keys are temperature, top_k, top_p, "
-                "min_p and max_new_tokens.",
+                "min_p, repetition_penalty and max_new_tokens.",
                 key));
       }
     }
@@ -107,10 +117,6 @@ GenerationConfig choose_defaults(const RequestFlags& flags, const fs::path& fold
   if (!flags.override_generation_config.empty()) {
     apply_overrides(flags.override_generation_config, config);
   }
-  if (config.repetition_penalty.value_or(1) != 1) {
-    log_warning("The model suggests repetition_penalty {}, which Plait does not implement.",
-                *config.repetition_penalty);
-  }
   return config;
 }
 
@@ -130,9 +136,21 @@ void report(const ServedModel& served) {
   log_info("Memory  {}", describe(served.engine->memory()));
   log_info("Limits  {} tokens of context, {} sequences, {} tokens a step", limits.max_model_len,
            limits.max_num_seqs, limits.max_num_batched_tokens);
+  if (served.task != Task::kGenerate) {
+    log_info("Task    {}", served.task == Task::kScore        ? "scores"
+                           : served.pooling == Pooling::kMean ? "embeddings, the mean of all tokens"
+                                                              : "embeddings, of the last token");
+    return;
+  }
   const SamplingParams sampling = served.default_sampling();
-  log_info("Default temperature {}, top_k {}, top_p {}, min_p {}", sampling.temperature,
-           sampling.top_k, sampling.top_p, sampling.min_p);
+  log_info("Default temperature {}, top_k {}, top_p {}, min_p {}, repetition_penalty {}",
+           sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
+           sampling.repetition_penalty);
+  constexpr std::array kReasoning{"none", "qwen3", "deepseek_r1"};
+  constexpr std::array kTools{"none", "hermes", "qwen3_xml", "llama3_json"};
+  log_info("Parsers {} for reasoning, {} for tool calls",
+           kReasoning.at(static_cast<size_t>(served.reasoning_format)),
+           kTools.at(static_cast<size_t>(served.tool_format)));
 }
 
 }  // namespace
@@ -143,11 +161,16 @@ RunningModel::RunningModel(const ModelFlags& model_flags, const RequestFlags& re
       served_{.names = request_flags.served_model_names,
               .source = model_flags.model,
               .vocabulary = startup_.info().vocabulary,
-              .max_logprobs = request_flags.max_logprobs,
+              .hidden = startup_.info().hidden,
+              .options = request_flags.api,
               .shutdown = shutdown_.get_token()} {
   if (served_.names.empty()) served_.names.push_back(model_flags.model);
   load_text(request_flags, startup_.folder(), served_);
-  if (needs == Needs::kChatTemplate && !served_.chat_template) {
+  check_reasoning_config(request_flags.reasoning_config);
+  choose_task(request_flags.task, startup_.info(), startup_.folder(), served_);
+  // A reranker's own template is for chat, and not for pairs.
+  if (served_.task != Task::kGenerate && request_flags.chat_template.empty()) served_.chat.reset();
+  if (needs == Needs::kChatTemplate && !served_.chat) {
     throw ConfigError(
         str("{} has no chat template. Give one with --chat-template, or choose an "
             "instruction-tuned model.",
@@ -157,7 +180,10 @@ RunningModel::RunningModel(const ModelFlags& model_flags, const RequestFlags& re
   check_default_sampling(served_);
 
   const Model& model = startup_.load();
-  served_.engine = &engine_.emplace(startup_.backend(), model, model_flags.engine);
+  EngineOptions options = model_flags.engine;
+  options.pooling = served_.task == Task::kEmbed;
+  served_.engine = &engine_.emplace(startup_.backend(), model, options);
+  served_.metrics = std::make_shared<Metrics>(served_.names.front(), *engine_);
   report(served_);
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/model_task.h"
 #include "cli/startup.h"
 #include "server/served_model.h"
 
@@ -20,7 +21,12 @@ struct RequestFlags {
   std::string default_chat_template_kwargs;
   std::string generation_config = "auto";  // Or "vllm" for neutral settings, or a folder.
   std::string override_generation_config;
-  int max_logprobs = kMaxTopLogprobs;
+  // Absent: what the chat template teaches.
+  std::optional<ReasoningFormat> reasoning_parser;
+  std::optional<ToolFormat> tool_call_parser;
+  std::string reasoning_config;
+  TaskFlags task;
+  ApiOptions api;
 };
 
 class RunningModel {

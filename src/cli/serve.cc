@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstdio>
@@ -27,24 +28,37 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// A launch line that counts on the key must not end up with an open server.
-void refuse_api_key() {
+Access with_key_from_environment(Access access) {
   const char* key = std::getenv("VLLM_API_KEY");
-  if (key == nullptr || *key == '\0') return;
-  throw ConfigError(
-      "VLLM_API_KEY is set, and API keys are not implemented in Plait. Unset it, and check keys in "
-      "a proxy.");
+  if (access.api_keys.empty() && key != nullptr && *key != '\0') access.api_keys = {key};
+  if (std::ranges::count(access.api_keys, "") > 0) {
+    throw ConfigError(
+        "--api-key is empty, which would admit anyone. Give a key, or drop the flag.");
+  }
+  return access;
 }
 
-void announce(const ServedModel& model, const std::string& url) {
-  const char* path = model.chat_template ? "chat/completions" : "completions";
-  const char* input = model.chat_template ? R"("messages": [{"role": "user", "content": "Hello!"}])"
-                      : model.tokenizer   ? R"("prompt": "Once upon a time")"
-                                          : R"("prompt": [1, 2, 3])";
+// A route, and a body for it.
+std::pair<const char*, const char*> example_request(const ServedModel& model) {
+  if (model.task == Task::kScore)
+    return {"rerank", R"("query": "Tides", "documents": ["The moon", "A cake"])"};
+  if (model.task == Task::kEmbed)
+    return {"embeddings", model.tokenizer ? R"("input": "Hello!")" : R"("input": [1, 2, 3])"};
+  if (model.chat)
+    return {"chat/completions",
+            R"("messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64)"};
+  return {"completions",
+          model.tokenizer ? R"("prompt": "Once upon a time")" : R"("prompt": [1, 2, 3])"};
+}
+
+void announce(const ServedModel& model, const Access& access, const std::string& url) {
+  const auto [path, body] = example_request(model);
+  const bool chats = model.task == Task::kGenerate && model.chat;
   const std::string text =
-      str("\nServing {} on {}. Try:\n\n"
-          "curl {}/v1/{} -H 'Content-Type: application/json' -d '{{{}, \"max_tokens\": 64}}'\n\n",
-          model.names.front(), url, url, path, input);
+      str("\nServing {} on {}. {}:\n\ncurl {}/v1/{} -H 'Content-Type: application/json'{} -d "
+          "'{{{}}}'\n\n",
+          model.names.front(), url, chats ? "Open that in a browser, or try" : "Try", url, path,
+          access.api_keys.empty() ? "" : R"( -H "Authorization: Bearer $KEY")", body);
   std::fputs(text.c_str(), stdout);
   std::fflush(stdout);
 }
@@ -87,16 +101,16 @@ void drain(const http::Server& server, SignalCatcher& signals, std::chrono::seco
 }  // namespace
 
 int run_serve(const ModelFlags& model_flags, const ServeFlags& flags) {
-  refuse_api_key();
+  const Access access = with_key_from_environment(flags.access);
   raise_descriptor_limit();
   std::signal(SIGPIPE, SIG_IGN);  // A log's reader may leave.
 
   http::Server server(flags.http);
   RunningModel model(model_flags, flags.requests, RunningModel::Needs::kNothing);
-  Api api(model.served());
+  Api api(model.served(), access, flags.root_path);
   SignalCatcher signals({SIGINT, SIGTERM});
   server.start(api);
-  announce(model.served(), server.url());
+  announce(model.served(), access, server.url());
 
   ActivityLog activity(*model.served().engine);
   int signal = 0;

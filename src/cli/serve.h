@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/running_model.h"
+#include "server/access.h"
 #include "server/http/server.h"
 
 namespace plait {
@@ -9,6 +10,8 @@ namespace plait {
 struct ServeFlags {
   RequestFlags requests;
   http::ServerOptions http;
+  Access access;
+  std::string root_path;
   int shutdown_timeout_s = 25;  // Inside the 30 s that Kubernetes allows.
   bool log_stats = true;
 };

@@ -65,6 +65,11 @@ Startup::Startup(const ModelFlags& flags)
       loader_({.folder = folder_,
                .format = flags.load_format,
                .config_overrides = flags.hf_overrides}) {
+  if (flags.must_be_fp8 && !info().has_fp8) {
+    throw ConfigError(
+        "--quantization fp8 needs a checkpoint that is stored so: Plait does not quantise at load. "
+        "Use the model's FP8 release, or drop the flag.");
+  }
   if (flags.load_format == LoadFormat::kDummy) {
     log_warning("The weights are random (--load-format dummy), so answers mean nothing.");
   }

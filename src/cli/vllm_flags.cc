@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <ranges>
 #include <set>
 
 #include "base/error.h"
@@ -45,7 +46,8 @@ constexpr auto kRules = std::to_array<Rule>({
      "compilation-config optimization-level max-cudagraph-capture-size block-size mamba-cache-mode "
      "swap-space api-server-count uvicorn-log-level max-log-len"},
 
-    {Treatment::kAlways, kSwitch, "no-enable-prefix-caching no-speculation language-model-only"},
+    {Treatment::kAlways, kSwitch,
+     "no-enable-prefix-caching no-speculation language-model-only enable-auto-tool-choice"},
     {Treatment::kAlways, kValue,
      "tensor-parallel-size data-parallel-size pipeline-parallel-size nnodes", "1", kOneDevice},
     {Treatment::kAlways, kValue, "dtype", "auto bfloat16",
@@ -55,38 +57,19 @@ constexpr auto kRules = std::to_array<Rule>({
      "recurrent state is FP32"},
     {Treatment::kAlways, kValue, "tokenizer-mode", "auto hf", "Plait reads tokenizer.json"},
     {Treatment::kAlways, kValue, "scheduling-policy", "fcfs", "requests run in order of arrival"},
-    {Treatment::kAlways, kValue, "logprobs-mode", "raw_logprobs",
-     "logprobs are those of the raw logits"},
-    {Treatment::kAlways, kValue, "runner", "auto generate", "Plait only generates"},
+    {Treatment::kAlways, kValue, "convert", "auto none embed", "use --runner pooling"},
+    {Treatment::kAlways, kValue, "allowed-methods allowed-headers", R"(["*"])", "all are allowed"},
 
-    {Treatment::kRefused, kValue, "quantization", {}, "the checkpoint's own format is used"},
-    {Treatment::kRefused,
-     kSwitch,
-     "enable-prefix-caching enable-prompt-tokens-details",
-     {},
-     "there is no prefix cache"},
+    {Treatment::kRefused, kSwitch, "enable-prefix-caching", {}, "there is no prefix cache"},
     {Treatment::kRefused, kValue, "speculative-config", {}, "there is no speculative decoding"},
     {Treatment::kRefused,
      kValue,
-     "tool-call-parser enable-auto-tool-choice tool-parser-plugin "
-     "exclude-tools-when-tool-choice-none",
-     {},
-     "tool calls are not parsed"},
-    {Treatment::kRefused,
-     kValue,
-     "reasoning-parser reasoning-config",
-     {},
-     "reasoning stays in the answer's text"},
-    {Treatment::kRefused,
-     kValue,
-     "api-key ssl-* middleware root-path allowed-origins allowed-methods allowed-headers "
-     "allow-credentials uds",
+     "ssl-* middleware allow-credentials uds",
      {},
      "leave this to a proxy in front of Plait"},
     {Treatment::kRefused, kValue,
-     "config enable-lora lora-modules kv-transfer-config logits-processors "
-     "structured-outputs-config enable-force-include-usage sse-keep-alive-interval "
-     "trust-request-chat-template cpu-offload-gb download-dir"},
+     "enable-lora lora-modules kv-transfer-config logits-processors tool-parser-plugin "
+     "structured-outputs-config cpu-offload-gb download-dir"},
 });
 
 // Whether `word` is in the space-separated list.
@@ -106,22 +89,6 @@ const Rule* find_rule(std::string_view name) {
   return found == kRules.end() ? nullptr : &*found;
 }
 
-std::string expand_short_form(const std::string& argument) {
-  static constexpr std::array<std::array<std::string_view, 2>, 5> kShortForms{{
-      {"-tp", "--tensor-parallel-size"},
-      {"-dp", "--data-parallel-size"},
-      {"-pp", "--pipeline-parallel-size"},
-      {"-cc", "--compilation-config"},
-      {"-q", "--quantization"},
-  }};
-  const std::string head = argument.substr(0, argument.find_first_of("=."));
-  for (const auto& [short_form, long_form] : kShortForms) {
-    if (head == short_form) return std::string(long_form) + argument.substr(head.size());
-  }
-  if (!argument.starts_with("-O")) return argument;
-  return "--optimization-level" + (argument == "-O" ? "" : "=" + argument.substr(2));
-}
-
 [[noreturn]] void refuse(std::string_view flag, const Rule& rule) {
   throw ConfigError(str("{} is not implemented{}{}. Drop the flag.", flag,
                         rule.reason.empty() ? "" : ": ", rule.reason));
@@ -133,15 +100,12 @@ ScreenedArguments screen_vllm_flags(const std::vector<std::string>& arguments) {
   ScreenedArguments screened;
   std::set<std::string> seen;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    std::string argument = expand_short_form(arguments[i]);
+    const std::string& argument = arguments[i];
     if (!argument.starts_with("--")) {
       screened.arguments.push_back(argument);
       continue;
     }
-    // --name.key=value, where the last two parts are optional.
-    const size_t name_end = std::min(argument.find_first_of("=."), argument.size());
-    std::replace(argument.data(), argument.data() + name_end, '_', '-');
-    const std::string flag = argument.substr(0, name_end);
+    const std::string flag = argument.substr(0, argument.find('='));
     const std::string name = flag.substr(2);
 
     const Rule* rule = find_rule(name);
@@ -154,9 +118,6 @@ ScreenedArguments screen_vllm_flags(const std::vector<std::string>& arguments) {
       }
     }
     if (!rule) {
-      if (argument[name_end] == '.') {
-        throw ConfigError(str("Dotted keys are not implemented. Give {} a JSON object.", flag));
-      }
       if (!seen.insert(name).second && name != "workload") {
         screened.notices.push_back(str("{} is given more than once. The last one counts.", flag));
       }
@@ -183,6 +144,15 @@ ScreenedArguments screen_vllm_flags(const std::vector<std::string>& arguments) {
     }
   }
   return screened;
+}
+
+std::vector<std::string> screened_flag_names() {
+  std::vector<std::string> names;
+  for (const Rule& rule : kRules) {
+    for (const auto name : std::views::split(rule.names, ' '))
+      names.push_back("--" + std::string(name.begin(), name.end()));
+  }
+  return names;
 }
 
 std::optional<int> parse_size(std::string_view text) {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -21,15 +22,6 @@ uint64_t random_seed() {
   uint64_t seed = 0;
   PLAIT_CHECK(getentropy(&seed, sizeof(seed)) == 0);
   return seed;
-}
-
-void require_tokens(const std::string& field, std::span<const int32_t> tokens, int vocabulary) {
-  for (const int32_t token : tokens) {
-    if (token >= 0 && token < vocabulary) continue;
-    throw RequestError(str("Token id {} in {} is out of the model's vocabulary, which is 0 to {}.",
-                           token, field, vocabulary - 1),
-                       field);
-  }
 }
 
 // The length at which the request ends.
@@ -54,6 +46,13 @@ int checked_max_length(const Request& request, int max_model_len) {
   return request.max_tokens ? static_cast<int>(prompt) + least_output : max_model_len;
 }
 
+// One that wants its prompt's rows reported has to run them.
+bool share_work(const SequenceSpec& elder, const SequenceSpec& spec) {
+  return spec.pooling == Pooling::kNone && spec.settings.prompt_logprobs == kNoLogprobs &&
+         elder.pooling == Pooling::kNone && elder.settings.prompt_logprobs == kNoLogprobs &&
+         spec.prompt == elder.prompt;
+}
+
 }  // namespace
 
 class Engine::Impl {
@@ -62,8 +61,11 @@ class Engine::Impl {
       : fit_(fit_to_device(backend, model, options)),
         limits_{fit_.limits.length, fit_.limits.seqs, fit_.limits.rows},
         vocabulary_(model.info().vocabulary),
+        pooling_(options.pooling),
+        has_head_(model.info().has_head),
+        processed_(is_processed(options.logprobs_mode)),
         seed_(options.seed ? *options.seed : random_seed()),
-        loop_(backend, model, fit_, !options.enforce_eager, std::move(on_step)) {
+        loop_(backend, model, fit_, options, std::move(on_step)) {
     fit_.memory.graphs = loop_.graphs();
     thread_ = std::thread([this] { run(); });
   }
@@ -78,30 +80,24 @@ class Engine::Impl {
   }
 
   std::vector<RequestId> submit(std::vector<Request> requests) {
-    std::vector<int> max_lengths;
-    for (const Request& request : requests) {
-      PLAIT_CHECK(request.on_output != nullptr);
-      validate(request.sampling);
-      max_lengths.push_back(checked_max_length(request, limits_.max_model_len));
-      require_tokens("prompt", request.prompt, vocabulary_);
-      require_tokens("stop_token_ids", request.stop_token_ids, vocabulary_);
-    }
+    std::vector<Arrival> arrivals;
+    arrivals.reserve(requests.size());
+    for (Request& request : requests) arrivals.push_back(prepare(request));
     std::vector<RequestId> ids;
     const std::lock_guard lock(mutex_);
     if (failure_) throw Error(str("The engine has failed, and needs a restart: {}", *failure_));
     if (stopping_) throw Error("The engine is shutting down.");
-    for (size_t i = 0; i < requests.size(); ++i) {
-      Request& request = requests[i];
-      const RequestId id = ids.emplace_back(++last_id_);
-      inbox_.arrivals.push_back(
-          {{.id = id,
-            .prompt = std::move(request.prompt),
-            .max_length = max_lengths[i],
-            .stop_tokens = std::move(request.stop_token_ids),
-            .settings = sampler_settings(request.sampling, keyed_bits(seed_, id))},
-           std::move(request.on_output)});
-      ++stats_.waiting;
+    for (size_t i = 0; i < arrivals.size(); ++i) {
+      SequenceSpec& spec = arrivals[i].spec;
+      spec.id = ids.emplace_back(++last_id_);
+      spec.settings = sampler_settings(requests[i].sampling, keyed_bits(seed_, spec.id));
+      if (i > 0 && share_work(arrivals[i - 1].spec, spec)) {
+        SequenceSpec& elder = arrivals[i - 1].spec;
+        spec.family = elder.family = elder.family != 0 ? elder.family : elder.id;
+      }
     }
+    std::ranges::move(arrivals, std::back_inserter(inbox_.arrivals));
+    stats_.waiting += static_cast<int>(arrivals.size());
     wake_.notify_one();
     return ids;
   }
@@ -127,15 +123,43 @@ class Engine::Impl {
   }
 
  private:
-  struct Arrival {
-    SequenceSpec spec;
-    OutputCallback on_output;
-  };
-
   struct Inbox {
     std::vector<Arrival> arrivals;
     std::vector<RequestId> cancels;
   };
+
+  // Moves out of the request all but its sampling settings.
+  Arrival prepare(Request& request) const {
+    PLAIT_CHECK(request.on_output != nullptr);
+    validate(request.sampling);
+    const int max_length = checked_max_length(request, limits_.max_model_len);
+    require_tokens("prompt", request.prompt, vocabulary_);
+    require_tokens("stop_token_ids", request.stop_token_ids, vocabulary_);
+    require_tokens("logprob_token_ids", request.sampling.logprob_tokens, vocabulary_);
+    validate(request.constraints, request.stop_token_ids, vocabulary_);
+    if (request.pooling == Pooling::kNone && !has_head_) {
+      throw RequestError("This model has no head, and so gives only embeddings.", "model");
+    }
+    if (request.pooling != Pooling::kNone &&
+        (!pooling_ || request.max_tokens != 0 || request.sampling.prompt_logprobs)) {
+      throw RequestError("Pooling needs --runner pooling, and a request for nothing else.",
+                         "pooling");
+    }
+
+    Arrival arrival{.on_output = std::move(request.on_output)};
+    const SamplingParams& sampling = request.sampling;
+    if (request.constraints.any() || sampling.penalizes() || (processed_ && sampling.logprobs)) {
+      arrival.steerer =
+          std::make_unique<Steerer>(sampling, std::move(request.constraints),
+                                    request.stop_token_ids, request.prompt.size(), vocabulary_);
+    }
+    arrival.spec = {.prompt = std::move(request.prompt),
+                    .max_length = max_length,
+                    .stop_tokens = std::move(request.stop_token_ids),
+                    .steered = arrival.steerer != nullptr,
+                    .pooling = request.pooling};
+    return arrival;
+  }
 
   void run() {
     try {
@@ -159,7 +183,7 @@ class Engine::Impl {
     Inbox inbox = std::exchange(inbox_, {});
     const bool stopping = stopping_;
     lock.unlock();
-    for (auto& [spec, on_output] : inbox.arrivals) loop_.add(std::move(spec), std::move(on_output));
+    for (Arrival& arrival : inbox.arrivals) loop_.add(std::move(arrival));
     for (const RequestId id : inbox.cancels) loop_.cancel(id);
     return !stopping;
   }
@@ -186,6 +210,9 @@ class Engine::Impl {
   Fit fit_;
   const EngineLimits limits_;
   const int vocabulary_;
+  const bool pooling_;
+  const bool has_head_;
+  const bool processed_;
   const uint64_t seed_;
   StepLoop loop_;  // Only the thread touches it.
   std::thread thread_;

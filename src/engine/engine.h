@@ -1,6 +1,7 @@
 // The engine: requests in, tokens out, on a thread of its own.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -23,6 +24,9 @@ struct EngineStats {
   uint64_t prompt_tokens = 0;
   uint64_t generated_tokens = 0;
   uint64_t preemptions = 0;
+  uint64_t rows = 0;
+  std::array<uint64_t, 32>
+      steps_by_rows{};  // Element i counts those with 2^i rows, or over half that.
 };
 
 // A step that has run, for benchmarks.
@@ -54,7 +58,7 @@ class Engine {
   // callback runs until an output has a finish reason, perhaps before this returns, and is then
   // destroyed.
   RequestId submit(Request request);
-  // All or none, and they reach the scheduler together.
+  // All or none, and they reach the scheduler together. Neighbours with one prompt share its work.
   std::vector<RequestId> submit_all(std::vector<Request> requests);
 
   // The request soon ends with kCancelled, unless it ends otherwise first. Tokens may still arrive

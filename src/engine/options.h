@@ -6,6 +6,7 @@
 #include <string>
 
 #include "models/model.h"
+#include "runner/step_pass.h"
 
 namespace plait {
 
@@ -21,6 +22,8 @@ struct EngineOptions {
   bool enforce_eager = false;
   // Keys the seeds of requests that bring none. Absent: they differ from run to run.
   std::optional<uint64_t> seed;
+  LogprobsMode logprobs_mode = LogprobsMode::kRawLogprobs;  // For generated tokens.
+  bool pooling = false;                                     // Whether requests may ask for it.
 };
 
 // Throws ConfigError for options that are wrong on any device. An engine checks them too; this lets

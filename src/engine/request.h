@@ -1,6 +1,7 @@
 // What goes into the engine, and what comes out.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -9,7 +10,9 @@
 #include <vector>
 
 #include "ops/sample.h"
+#include "sampling/constraints.h"
 #include "sampling/params.h"
+#include "scheduler/sequence.h"
 
 namespace plait {
 
@@ -19,7 +22,7 @@ enum class FinishReason : uint8_t {
   kStop,       // The token is one of stop_token_ids.
   kLength,     // max_tokens or max_model_len was reached.
   kCancelled,  // By Engine::cancel, or because the engine is being destroyed.
-  kError,      // The engine failed.
+  kError,      // The engine failed, or a grammar allowed no token that the model could draw.
 };
 
 // One token, or the end of a request, or both. What it points to lasts only for the callback.
@@ -28,8 +31,10 @@ struct Output {
   const TokenScore* score = nullptr;  // The token's, if logprobs were asked for.
   // In the first output, if prompt_logprobs were asked for. Element i scores prompt token i + 1.
   std::span<const TokenScore> prompt_scores;
-  std::optional<FinishReason> finish;  // In a request's last output, and only there.
-  std::string_view error;              // With kError.
+  std::optional<FinishReason> finish;              // In a request's last output, and only there.
+  std::string_view error;                          // With kError.
+  std::span<const float> pooled;                   // In the last, with pooling.
+  std::chrono::steady_clock::time_point admitted;  // When the request first left the queue.
 };
 
 // Runs on the engine's thread, between steps, so it must be quick and must not throw. It may call
@@ -44,6 +49,8 @@ struct Request {
   // The engine knows no end-of-sequence token but these. The one that stops a request is output.
   std::vector<int32_t> stop_token_ids;
   OutputCallback on_output;
+  Constraints constraints;
+  Pooling pooling = Pooling::kNone;  // It needs max_tokens to be 0.
 };
 
 }  // namespace plait

@@ -1,21 +1,25 @@
 #include "engine/step_loop.h"
 
+#include <bit>
 #include <utility>
 
 #include "base/error.h"
 
 namespace plait {
 
-StepLoop::StepLoop(Backend& backend, const Model& model, const Fit& fit, bool graphs,
-                   StepCallback on_step)
+StepLoop::StepLoop(Backend& backend, const Model& model, const Fit& fit,
+                   const EngineOptions& options, StepCallback on_step)
     : scheduler_(fit.limits, fit.memory.blocks),
       runner_(backend, model,
               {.limits = fit.limits,
                .scratch_bytes = fit.memory.working_bytes,
                .blocks = fit.memory.blocks,
-               .graphs = graphs,
-               .timed = on_step != nullptr}),
-      on_step_(std::move(on_step)) {}
+               .graphs = !options.enforce_eager && !options.pooling,
+               .timed = on_step != nullptr,
+               .pooling = options.pooling,
+               .logprobs_mode = options.logprobs_mode}),
+      on_step_(std::move(on_step)),
+      hidden_(model.info().hidden) {}
 
 EngineStats StepLoop::stats() const {
   EngineStats stats = totals_;
@@ -26,11 +30,13 @@ EngineStats StepLoop::stats() const {
   return stats;
 }
 
-void StepLoop::add(SequenceSpec spec, OutputCallback on_output) {
-  clients_[spec.id] = {.on_output = std::move(on_output),
+void StepLoop::add(Arrival arrival) {
+  const SequenceSpec& spec = arrival.spec;
+  clients_[spec.id] = {.on_output = std::move(arrival.on_output),
                        .wants_logprobs = spec.settings.logprobs != kNoLogprobs,
-                       .unreported_prompt_tokens = static_cast<int>(spec.prompt.size())};
-  scheduler_.add(std::move(spec));
+                       .unreported_prompt_tokens = static_cast<int>(spec.prompt.size()),
+                       .steerer = std::move(arrival.steerer)};
+  scheduler_.add(std::move(arrival.spec));
 }
 
 void StepLoop::cancel(RequestId id) {
@@ -41,17 +47,42 @@ void StepLoop::cancel(RequestId id) {
 }
 
 void StepLoop::advance() {
-  if (runner_.can_launch()) {
-    StepPlan& next = plans_[(totals_.steps + runner_.steps_in_flight()) % plans_.size()];
-    if (scheduler_.plan(next)) {
-      runner_.launch(next);
-      return;
-    }
-  }
+  if (runner_.can_launch() && launch_next()) return;
   const StepPlan& oldest = plans_[totals_.steps % plans_.size()];
+  if (runner_.awaits_steering() && runner_.steps_in_flight() == 1) return steer(oldest);
+  retire(oldest);
+}
+
+bool StepLoop::launch_next() {
+  StepPlan& plan = plans_[(totals_.steps + runner_.steps_in_flight()) % plans_.size()];
+  if (!scheduler_.plan(plan)) return false;
+  for (size_t i = plan.descriptor.shape().generating_seqs; i < plan.members.size(); ++i) {
+    auto& admitted = clients_.at(plan.members[i].id).admitted;
+    if (!admitted) admitted = std::chrono::steady_clock::now();
+  }
+  runner_.launch(plan);
+  return true;
+}
+
+// Every earlier draw has been delivered, and so has reached its steerer.
+void StepLoop::steer(const StepPlan& plan) {
+  for (const StepMember& member : plan.members) {
+    if (member.sample == kNoSample) continue;
+    const SteeringRow row = runner_.steering()[member.sample];
+    row.steering = {};
+    const auto client = clients_.find(member.id);
+    if (client != clients_.end() && client->second.steerer) client->second.steerer->describe(row);
+  }
+  runner_.finish(plan);
+}
+
+void StepLoop::retire(const StepPlan& plan) {
   results_ = runner_.retire();
-  undelivered_ = scheduler_.commit(oldest, results_.tokens);
+  undelivered_ = scheduler_.commit(plan, results_.tokens);
+  const auto rows = static_cast<unsigned>(plan.descriptor.shape().rows);
   ++totals_.steps;
+  ++totals_.steps_by_rows[std::bit_width(rows - 1)];
+  totals_.rows += rows;
   for (const Progress& progress : undelivered_) {
     if (progress.token) ++totals_.generated_tokens;
     if (progress.token || progress.end != Progress::End::kNone) {
@@ -59,11 +90,20 @@ void StepLoop::advance() {
           std::exchange(clients_.at(progress.member.id).unreported_prompt_tokens, 0);
     }
   }
-  if (on_step_) on_step_({oldest.descriptor.shape(), results_.seconds, results_.gap_seconds});
+  if (on_step_) on_step_({plan.descriptor.shape(), results_.seconds, results_.gap_seconds});
 }
 
 void StepLoop::deliver() {
   for (const Progress& progress : std::exchange(undelivered_, {})) deliver(progress);
+}
+
+void StepLoop::pool(Client& client, RowRange rows) const {
+  client.pooled_sums.resize(hidden_);
+  client.pooled_rows += rows.count;
+  const uint16_t* next = results_.hidden + rows.first * hidden_;
+  for (int row = 0; row < rows.count; ++row) {
+    for (double& sum : client.pooled_sums) sum += bf16_to_float(*next++);
+  }
 }
 
 void StepLoop::deliver(const Progress& progress) {
@@ -71,10 +111,24 @@ void StepLoop::deliver(const Progress& progress) {
   Client& client = clients_.at(member.id);
   const auto scores = results_.prompt_scores.subspan(member.scored.first, member.scored.count);
   client.prompt_scores.insert(client.prompt_scores.end(), scores.begin(), scores.end());
+  if (member.pooled.count > 0) pool(client, member.pooled);
   if (!progress.token && progress.end == Progress::End::kNone) return;
+  if (progress.token && client.steerer && !client.steerer->accept(*progress.token)) {
+    if (progress.end == Progress::End::kNone) scheduler_.cancel(member.id);
+    client.on_output({.finish = FinishReason::kError,
+                      .error = "the grammar allows no token that the model can draw"});
+    clients_.erase(member.id);
+    return;
+  }
 
+  std::vector<float> pooled(client.pooled_sums.size());
+  for (size_t i = 0; i < pooled.size(); ++i)
+    pooled[i] = static_cast<float>(client.pooled_sums[i] / client.pooled_rows);
   const std::vector<TokenScore> prompt_scores = std::exchange(client.prompt_scores, {});
-  Output output{.token = progress.token, .prompt_scores = prompt_scores};
+  Output output{.token = progress.token,
+                .prompt_scores = prompt_scores,
+                .pooled = pooled,
+                .admitted = *client.admitted};
   if (progress.token && client.wants_logprobs)
     output.score = &results_.sample_scores[member.sample];
   if (progress.end == Progress::End::kStop) output.finish = FinishReason::kStop;

@@ -10,19 +10,28 @@
 #include "engine/engine.h"
 #include "engine/fit.h"
 #include "runner/runner.h"
+#include "sampling/steerer.h"
 #include "scheduler/scheduler.h"
 
 namespace plait {
 
+// A request that has been checked.
+struct Arrival {
+  SequenceSpec spec;
+  OutputCallback on_output;
+  std::unique_ptr<Steerer> steerer;  // If spec.steered.
+};
+
 class StepLoop {
  public:
-  StepLoop(Backend& backend, const Model& model, const Fit& fit, bool graphs, StepCallback on_step);
+  StepLoop(Backend& backend, const Model& model, const Fit& fit, const EngineOptions& options,
+           StepCallback on_step);
 
   int graphs() const { return runner_.graphs(); }
   bool idle() const { return scheduler_.idle(); }
   EngineStats stats() const;
 
-  void add(SequenceSpec spec, OutputCallback on_output);
+  void add(Arrival arrival);
   // Ignores a request that has ended.
   void cancel(RequestId id);
 
@@ -41,13 +50,22 @@ class StepLoop {
     bool wants_logprobs = false;
     int unreported_prompt_tokens = 0;
     std::vector<TokenScore> prompt_scores;  // Gathered for the first output.
+    std::unique_ptr<Steerer> steerer;
+    std::vector<double> pooled_sums;
+    int pooled_rows = 0;
+    std::optional<std::chrono::steady_clock::time_point> admitted;
   };
 
+  bool launch_next();
+  void steer(const StepPlan& plan);
+  void retire(const StepPlan& plan);
+  void pool(Client& client, RowRange rows) const;
   void deliver(const Progress& progress);
 
   Scheduler scheduler_;
   Runner runner_;
   StepCallback on_step_;
+  size_t hidden_;
   std::unordered_map<RequestId, Client> clients_;
   std::array<StepPlan, kMaxStepsInFlight> plans_;
   EngineStats totals_;

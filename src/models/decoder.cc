@@ -11,9 +11,9 @@
 namespace plait {
 namespace {
 
-// A text-only save of a multimodal model may keep the longer names.
+// A text-only save of a multimodal model may keep the longer names. A save without a head has none.
 std::string tensor_prefix(ModelBuilder& builder) {
-  const std::array<std::string, 2> prefixes{"model.", "model.language_model."};
+  const std::array<std::string, 3> prefixes{"model.", "model.language_model.", ""};
   for (const std::string& prefix : prefixes) {
     if (builder.source().has(prefix + "embed_tokens.weight")) return prefix;
   }
@@ -57,7 +57,10 @@ class Decoder : public Model {
              .vocabulary = config.vocabulary,
              .max_positions = config.rope.max_positions,
              .weight_bytes = builder.totals().bytes,
-             .weight_bytes_per_token = builder.totals().bytes_per_token};
+             .weight_bytes_per_token = builder.totals().bytes_per_token,
+             .has_fp8 = config.quantization.format == WeightFormat::kFP8Block,
+             .has_head = config.tied_head || !prefix.empty(),
+             .classifier_tokens = config.classifier_tokens};
   }
 
   const ModelInfo& info() const override { return info_; }
@@ -74,6 +77,10 @@ class Decoder : public Model {
     backend.norm_linear({.x = x, .norm = final_norm_, .projections = {&head, 1}});
   }
 
+  void hidden_states(Backend& backend, Tensor x, Tensor out) const override {
+    backend.rms_norm({.x = x, .norm = final_norm_, .out = out});
+  }
+
  private:
   void load_ends(ModelBuilder& builder, const std::string& prefix) {
     const ModelConfig& config = builder.config();
@@ -81,7 +88,7 @@ class Decoder : public Model {
         builder.reader(prefix + "embed_tokens", config.vocabulary, Precision::kFull)};
     embedding_ =
         builder.matrix(table, {.share_read = config.tied_head ? 1 : 1.0 / config.vocabulary});
-    if (config.tied_head) {
+    if (config.tied_head || prefix.empty()) {
       builder.source().allow_copy("lm_head.weight", table[0].name);
       head_ = embedding_;
     } else {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "ops/backend.h"
 
@@ -17,6 +18,10 @@ struct ModelInfo {
   uint64_t weight_bytes = 0;
   // What one token's forward pass and head read, with only its own experts.
   uint64_t weight_bytes_per_token = 0;
+  bool has_fp8 = false;
+  bool has_head = true;  // Embedding models are often saved without one.
+  // A reranker's tokens for no and for yes. Its score is the probability of the second.
+  std::vector<std::string> classifier_tokens;
 };
 
 // Holds weights on one device. Its passes take any Backend over that device, a wrapping one too.
@@ -31,6 +36,8 @@ class Model {
   virtual void forward(Backend& backend, const Batch& batch, Tensor x) const = 0;
   // The final norm and the head, from any rows of x to F32 [rows, vocabulary].
   virtual void logits(Backend& backend, Tensor x, Tensor out) const = 0;
+  // The final norm alone, to BF16 [rows, hidden].
+  virtual void hidden_states(Backend& backend, Tensor x, Tensor out) const = 0;
 };
 
 }  // namespace plait

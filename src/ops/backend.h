@@ -12,6 +12,7 @@
 #include "ops/rows.h"
 #include "ops/sample.h"
 #include "ops/scratch.h"
+#include "ops/steer.h"
 #include "ops/step.h"
 #include "ops/weights.h"
 
@@ -42,7 +43,9 @@ class Backend {
   virtual void gated_delta(const GatedDeltaArgs& args) = 0;
   virtual void route(const RouteArgs& args) = 0;
   virtual void experts(const ExpertsArgs& args) = 0;
+  virtual void steer(const SteerArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+  virtual void filter(const FilterArgs& args) = 0;
   virtual void score(const ScoreArgs& args) = 0;
 
   // Fused ops. The defaults compose the ops above, and an override must give the same bits.

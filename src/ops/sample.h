@@ -38,9 +38,16 @@ struct SampleArgs {
   int32_t* tokens = nullptr;  // [shape.samples], on the device or pinned.
 };
 
+// Leaves in each row what its draw is made from: logit / temperature for the tokens that step 3
+// keeps, and −∞ for the others. Rows at temperature 0, and padding rows, are left as they are.
+struct FilterArgs {
+  const Batch* batch = nullptr;
+  Tensor logits;  // F32 [shape.samples, vocabulary]
+};
+
 struct TokenLogprob {
   int32_t token;
-  float logprob;  // Of the raw logits, before temperature and filters.
+  float logprob;  // Of the logits as they are given, without temperature or filters.
 };
 
 struct TokenScore {
@@ -59,6 +66,7 @@ struct ScoreArgs {
   // row i is batch row first_prompt_row + i, and `prompt_logprobs` applies.
   int first_prompt_row = -1;
   TokenScore* scores = nullptr;  // [n], on the device.
+  bool as_logits = false;        // Report logits in place of logprobs.
 };
 
 }  // namespace plait

@@ -21,6 +21,9 @@ struct SamplerSettings {
   float min_p = 0;
   int32_t logprobs = kNoLogprobs;  // How many of the best tokens to report, up to kMaxTopLogprobs.
   int32_t prompt_logprobs = kNoLogprobs;
+  int32_t lists = 0;  // 1: `logprobs` counts tokens of `listed`, to report in place of the best.
+  int32_t listed[kMaxTopLogprobs] = {};  // NOLINT(modernize-avoid-c-arrays): kernels read it.
+  int32_t unused = 0;                    // Descriptors are compared, so there must be no padding.
 };
 
 enum class SlotTable : uint8_t { kTokens, kPages, kStateBlocks, kSettings };

@@ -28,16 +28,27 @@ std::vector<int> graph_sizes(int max_seqs) {
 }
 
 Runner::Runner(Backend& backend, const Model& model, const RunnerOptions& options)
-    : device_(backend.device()), options_(options) {
+    : device_(backend.device()),
+      options_(options),
+      block_bytes_(model.state_layout().block_bytes()) {
   const StepLimits& limits = options.limits;
   backend.scratch().reserve(device_, options.scratch_bytes);
-  arena_ = device_.allocate(options.blocks * model.state_layout().block_bytes());
-  pass_ = std::make_unique<StepPass>(backend, model, limits, arena_.get());
+  arena_ = device_.allocate(options.blocks * block_bytes_);
+  pass_ = std::make_unique<StepPass>(backend, model, limits, arena_.get(), options.logprobs_mode);
+  const size_t seqs = limits.seqs;
+  const int mask_words = ceil_div(model.info().vocabulary, 32);
+  steering_memory_ = {device_.allocate_pinned(seqs * sizeof(Steering)),
+                      device_.allocate_pinned(seqs * kMaxBiases * sizeof(TokenBias)),
+                      device_.allocate_pinned(seqs * mask_words * sizeof(uint32_t))};
+  steering_ = {data_of<Steering>(steering_memory_[0]), data_of<TokenBias>(steering_memory_[1]),
+               data_of<uint32_t>(steering_memory_[2]), mask_words};
   for (RingPlace& place : ring_) {
     place.descriptor = device_.allocate_pinned(limits.descriptor_bytes());
     place.tokens = device_.allocate_pinned(limits.seqs * sizeof(int32_t));
     place.sample_scores = device_.allocate_pinned(limits.seqs * sizeof(TokenScore));
     place.prompt_scores = device_.allocate_pinned(limits.rows * sizeof(TokenScore));
+    if (options.pooling)
+      place.hidden = device_.allocate_pinned(sizeof(uint16_t) * limits.rows * model.info().hidden);
   }
   for (StepEvents& events : events_) events = {device_.make_event(), device_.make_event()};
   if (options.graphs) capture_graphs();
@@ -57,12 +68,17 @@ void Runner::capture_graphs() {
   device_.fill(pass_->descriptor(), 0, sizeof(StepHeader));
   for (const int seqs : graph_sizes(options_.limits.seqs)) {
     DecodeGraphs graphs{.seqs = seqs};
+    const StepView step = decode_step(seqs);
+    graphs.to_logits = device_.capture([this, step] { pass_->forward(step); });
+    if (!graphs.to_logits) return;
+    // A graph's first replay is slow. Each runs while the next is being captured.
+    graphs.to_logits->replay();
     for (size_t place = 0; place < ring_.size(); ++place) {
-      auto* tokens = data_of<int32_t>(ring_[place].tokens);
       graphs.by_place[place] =
-          device_.capture([this, seqs, tokens] { pass_->run(decode_shape(seqs), {}, {}, tokens); });
-      if (!graphs.by_place[place]) return;
-      // A graph's first replay is slow. This one runs while the next is being captured.
+          device_.capture([this, step, tokens = data_of<int32_t>(ring_[place].tokens)] {
+            pass_->forward(step);
+            pass_->draw(step, tokens);
+          });
       graphs.by_place[place]->replay();
     }
     graphs_.push_back(std::move(graphs));
@@ -87,16 +103,38 @@ void Runner::launch(const StepPlan& plan) {
 
   send_descriptor(plan.descriptor);
   if (options_.timed) events_of(launched_).start->record();
-  if (const DecodeGraphs* graphs = graphs_for(place.shape)) {
-    graphs->by_place[index]->replay();
-    fetch_scores(plan, decode_shape(graphs->seqs), place);
+  copy_blocks(plan.copies);
+  const DecodeGraphs* graphs = graphs_for(place.shape);
+  const StepView step =
+      graphs ? decode_step(graphs->seqs) : StepView{place.shape, plan.descriptor.prompts()};
+  if (graphs) {
+    (plan.steered ? graphs->to_logits : graphs->by_place[index])->replay();
   } else {
-    pass_->run(place.shape, plan.descriptor.prompts(), plan.members,
-               data_of<int32_t>(place.tokens));
-    fetch_scores(plan, place.shape, place);
+    pass_->forward(step, plan.members, place.hidden.get());
+    if (!plan.steered) pass_->draw(step, data_of<int32_t>(place.tokens));
   }
-  events_of(launched_).end->record();
   ++launched_;
+  if (plan.steered) {
+    unfinished_ = step;
+    return;
+  }
+  // Outside the graphs, so that steps in which nobody wants logprobs pay nothing for them.
+  if (plan.scores_samples) pass_->score_draws(step);
+  end_step(plan);
+}
+
+void Runner::finish(const StepPlan& plan) {
+  PLAIT_CHECK(unfinished_ && steps_in_flight() == 1);
+  const RingPlace& place = ring_[retired_ % ring_.size()];
+  pass_->steer_and_draw(*unfinished_, steering_, data_of<int32_t>(place.tokens),
+                        plan.scores_samples);
+  unfinished_.reset();
+  end_step(plan);
+}
+
+void Runner::copy_blocks(std::span<const BlockCopy> copies) {
+  const auto block = [&](BlockId id) { return data_of<std::byte>(arena_) + id * block_bytes_; };
+  for (const auto [from, to] : copies) device_.copy(block(to), block(from), block_bytes_);
 }
 
 void Runner::send_descriptor(const StepWriter& descriptor) {
@@ -111,10 +149,9 @@ void Runner::send_descriptor(const StepWriter& descriptor) {
   if (!already_there) device_.copy(pass_->descriptor(), place.descriptor.get(), bytes);
 }
 
-// Outside the graphs, so that steps in which nobody wants logprobs pay nothing for them.
-void Runner::fetch_scores(const StepPlan& plan, const StepShape& shape, RingPlace& place) {
+void Runner::end_step(const StepPlan& plan) {
+  const RingPlace& place = ring_[(launched_ - 1) % ring_.size()];
   if (plan.scores_samples) {
-    pass_->score_samples(shape, plan.descriptor.prompts());
     device_.copy(place.sample_scores.get(), pass_->sample_scores(),
                  place.shape.samples * sizeof(TokenScore));
   }
@@ -124,10 +161,11 @@ void Runner::fetch_scores(const StepPlan& plan, const StepShape& shape, RingPlac
     device_.copy(data_of<TokenScore>(place.prompt_scores) + first, pass_->prompt_scores() + first,
                  count * sizeof(TokenScore));
   }
+  events_of(launched_ - 1).end->record();
 }
 
 StepResults Runner::retire() {
-  PLAIT_CHECK(steps_in_flight() > 0);
+  PLAIT_CHECK(steps_in_flight() > (awaits_steering() ? 1 : 0));
   const RingPlace& place = ring_[retired_ % ring_.size()];
   const StepEvents& events = events_of(retired_);
   events.end->wait();
@@ -135,7 +173,8 @@ StepResults Runner::retire() {
   const size_t rows = place.shape.rows;
   StepResults results{.tokens = {data_of<int32_t>(place.tokens), samples},
                       .sample_scores = {data_of<TokenScore>(place.sample_scores), samples},
-                      .prompt_scores = {data_of<TokenScore>(place.prompt_scores), rows}};
+                      .prompt_scores = {data_of<TokenScore>(place.prompt_scores), rows},
+                      .hidden = data_of<uint16_t>(place.hidden)};
   if (options_.timed) {
     results.seconds = events.end->seconds_since(*events.start);
     if (retired_ > 0)

@@ -3,11 +3,15 @@
 // Between two steady decode steps the queue holds one event and nothing else. Their descriptors are
 // equal, since the device keeps the lengths, so the copy is left out; and the sampler writes its
 // draws straight into a pinned ring. That is why there is a graph for each size and ring place.
+//
+// How a draw is steered depends on the draw before it. So a steered step is queued only as far as
+// its logits, and the host works out the rest, masks above all, while that much runs.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -26,6 +30,8 @@ struct RunnerOptions {
   int blocks = 0;
   bool graphs = true;  // Where the device has them.
   bool timed = false;  // Costs one more event in each step.
+  bool pooling = false;
+  LogprobsMode logprobs_mode = LogprobsMode::kRawLogprobs;
 };
 
 // The spans last until the next launch.
@@ -33,6 +39,7 @@ struct StepResults {
   std::span<const int32_t> tokens;            // By sample.
   std::span<const TokenScore> sample_scores;  // By sample, for those who asked.
   std::span<const TokenScore> prompt_scores;  // By batch row, for scored rows.
+  const uint16_t* hidden = nullptr;           // BF16, by batch row, for pooled rows.
   // When timed, by the device's clock: the step's own work, and the time before it since the end of
   // the step before, which holds any wait for the host and the descriptor's copy.
   double seconds = 0;
@@ -51,10 +58,17 @@ class Runner {
   int steps_in_flight() const { return static_cast<int>(launched_ - retired_); }
   // A host device has run a step by the time it is launched, so it gains nothing from a second.
   bool can_launch() const {
-    return steps_in_flight() < (device_.is_host() ? 1 : kMaxStepsInFlight);
+    return !awaits_steering() && steps_in_flight() < (device_.is_host() ? 1 : kMaxStepsInFlight);
   }
 
   void launch(const StepPlan& plan);
+
+  // The newest step is steered, and unfinished. Once it is the only one in flight, fill in a row of
+  // steering() for each of its samples, and finish it.
+  bool awaits_steering() const { return unfinished_.has_value(); }
+  const SteeringTable& steering() const { return steering_; }
+  void finish(const StepPlan& plan);
+
   // Waits for the oldest step in flight.
   StepResults retire();
 
@@ -66,12 +80,14 @@ class Runner {
     Buffer tokens;
     Buffer sample_scores;
     Buffer prompt_scores;
+    Buffer hidden;
     StepShape shape;
   };
 
   struct DecodeGraphs {
     int seqs = 0;
     std::array<std::unique_ptr<Graph>, kMaxStepsInFlight> by_place;
+    std::unique_ptr<Graph> to_logits;
   };
 
   struct StepEvents {
@@ -82,12 +98,17 @@ class Runner {
   void capture_graphs();
   const DecodeGraphs* graphs_for(const StepShape& shape) const;
   void send_descriptor(const StepWriter& descriptor);
-  void fetch_scores(const StepPlan& plan, const StepShape& shape, RingPlace& place);
+  void copy_blocks(std::span<const BlockCopy> copies);
+  void end_step(const StepPlan& plan);
   StepEvents& events_of(uint64_t step) { return events_[step % events_.size()]; }
 
   Device& device_;
   RunnerOptions options_;
+  size_t block_bytes_;
   Buffer arena_;
+  std::array<Buffer, 3> steering_memory_;
+  SteeringTable steering_;
+  std::optional<StepView> unfinished_;
   std::unique_ptr<StepPass> pass_;
   std::array<RingPlace, kMaxStepsInFlight> ring_;
   // One more than are in flight, because a step is timed from the end of the one before.

@@ -28,23 +28,26 @@ StepWriter largest_step(const StepLimits& limits) {
 
 size_t StepPass::measure(Backend& backend, const Model& model, const StepLimits& limits) {
   backend.scratch().start_measuring();
-  StepPass pass(backend, model, limits, nullptr);
+  StepPass pass(backend, model, limits, nullptr, LogprobsMode::kProcessedLogprobs);
   // Steps without prompts may take other kernels.
-  pass.run(decode_shape(1), {}, {}, nullptr);
-  pass.run(decode_shape(limits.seqs), {}, {}, nullptr);
-  pass.score_samples(decode_shape(limits.seqs), {});
+  for (const StepView& step : {decode_step(1), decode_step(limits.seqs)}) {
+    pass.forward(step);
+    pass.steer_and_draw(step, {}, nullptr, true);
+  }
 
   const StepWriter largest = largest_step(limits);
   const int prompt_rows = largest.shape().rows - limits.generating_rows;
   const StepMember scored{
       .scored = {limits.generating_rows, std::min(prompt_rows, pass.logits_.rows)}};
-  pass.run(largest.shape(), largest.prompts(), {&scored, 1}, nullptr);
+  pass.forward({largest.shape(), largest.prompts()}, {&scored, 1});
   return backend.scratch().peak_bytes();
 }
 
-StepPass::StepPass(Backend& backend, const Model& model, const StepLimits& limits, void* arena)
+StepPass::StepPass(Backend& backend, const Model& model, const StepLimits& limits, void* arena,
+                   LogprobsMode mode)
     : backend_(backend),
       model_(model),
+      mode_(mode),
       memory_(backend.scratch()),
       descriptor_(memory_.take_array<std::byte>(limits.descriptor_bytes())),
       logits_(
@@ -67,17 +70,28 @@ StepPass::StepPass(Backend& backend, const Model& model, const StepLimits& limit
                    .state_blocks = limits.state_blocks};
 }
 
-void StepPass::run(const StepShape& shape, std::span<const SeqInfo> prompts,
-                   std::span<const StepMember> members, int32_t* tokens) {
+Batch StepPass::batch_of(const StepView& step) const {
   Batch batch = tables_;
-  batch.shape = shape;
-  batch.prompts = prompts;
+  batch.shape = step.shape;
+  batch.prompts = step.prompts;
+  return batch;
+}
+
+void StepPass::forward(const StepView& step, std::span<const StepMember> members, void* hidden) {
+  const Batch batch = batch_of(step);
+  const StepShape& shape = step.shape;
   auto scope = backend_.scratch().scope();
   Tensor x = scope.take(shape.rows, model_.info().hidden);
 
   backend_.begin_step({.descriptor = static_cast<const StepHeader*>(descriptor_), .batch = &batch});
   model_.forward(backend_, batch, x);
-  for (const StepMember& member : members) score_prompt(batch, x, member.scored);
+  for (const StepMember& member : members) {
+    score_prompt(batch, x, member.scored);
+    if (const auto [first, count] = member.pooled; count > 0) {
+      const Tensor out = Tensor::dense(hidden, DType::kBF16, x.rows, x.cols);
+      model_.hidden_states(backend_, x.row_range(first, count), out.row_range(first, count));
+    }
+  }
   if (shape.samples == 0) return;
 
   if (shape.samples < shape.rows) {
@@ -85,17 +99,38 @@ void StepPass::run(const StepShape& shape, std::span<const SeqInfo> prompts,
     backend_.gather_rows({.x = x, .rows = batch.sample_rows, .out = last_rows});
     x = last_rows;
   }
-  const Tensor logits = logits_.row_range(0, shape.samples);
-  model_.logits(backend_, x, logits);
-  backend_.sample({.batch = &batch, .logits = logits, .tokens = tokens});
+  model_.logits(backend_, x, logits_.row_range(0, shape.samples));
 }
 
-void StepPass::score_samples(const StepShape& shape, std::span<const SeqInfo> prompts) {
-  Batch batch = tables_;
-  batch.shape = shape;
-  batch.prompts = prompts;
+void StepPass::draw(const StepView& step, int32_t* tokens) {
+  if (step.shape.samples == 0) return;
+  const Batch batch = batch_of(step);
+  backend_.sample(
+      {.batch = &batch, .logits = logits_.row_range(0, step.shape.samples), .tokens = tokens});
+}
+
+void StepPass::score_draws(const StepView& step) {
+  score(batch_of(step), logits_.row_range(0, step.shape.samples));
+}
+
+void StepPass::steer_and_draw(const StepView& step, const SteeringTable& table, int32_t* tokens,
+                              bool scores) {
+  const Batch batch = batch_of(step);
+  auto scope = backend_.scratch().scope();
+  const Tensor raw = logits_.row_range(0, step.shape.samples);
+  const Tensor steered = scope.take(raw.rows, raw.cols, DType::kF32);
+  backend_.steer({.batch = &batch, .table = table, .logits = raw, .out = steered});
+  backend_.sample({.batch = &batch, .logits = steered, .tokens = tokens});
+  if (!scores) return;
+  if (is_processed(mode_)) backend_.filter({.batch = &batch, .logits = steered});
+  score(batch, is_processed(mode_) ? steered : raw);
+}
+
+void StepPass::score(const Batch& batch, Tensor logits) {
+  const bool as_logits =
+      mode_ == LogprobsMode::kRawLogits || mode_ == LogprobsMode::kProcessedLogits;
   backend_.score(
-      {.batch = &batch, .logits = logits_.row_range(0, shape.samples), .scores = sample_scores_});
+      {.batch = &batch, .logits = logits, .scores = sample_scores_, .as_logits = as_logits});
 }
 
 void StepPass::score_prompt(const Batch& batch, Tensor x, RowRange rows) {

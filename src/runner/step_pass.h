@@ -10,6 +10,24 @@
 
 namespace plait {
 
+// What logprobs are taken from: the model's logits, or those that a draw is made from.
+enum class LogprobsMode : uint8_t {
+  kRawLogprobs,
+  kRawLogits,
+  kProcessedLogprobs,
+  kProcessedLogits
+};
+
+constexpr bool is_processed(LogprobsMode mode) {
+  return mode == LogprobsMode::kProcessedLogprobs || mode == LogprobsMode::kProcessedLogits;
+}
+
+// What the host knows of a step.
+struct StepView {
+  StepShape shape;
+  std::span<const SeqInfo> prompts;
+};
+
 class StepPass {
  public:
   // The bytes of scratch that a StepPass and any step within `limits` need, by dry runs. The back
@@ -17,14 +35,19 @@ class StepPass {
   static size_t measure(Backend& backend, const Model& model, const StepLimits& limits);
 
   // Holds the bottom of the back end's scratch for as long as it lives.
-  StepPass(Backend& backend, const Model& model, const StepLimits& limits, void* arena);
+  StepPass(Backend& backend, const Model& model, const StepLimits& limits, void* arena,
+           LogprobsMode mode = LogprobsMode::kRawLogprobs);
 
-  // Runs the step whose descriptor is in descriptor(). The draws go to `tokens`, and the scores of
-  // the members' scored rows to prompt_scores().
-  void run(const StepShape& shape, std::span<const SeqInfo> prompts,
-           std::span<const StepMember> members, int32_t* tokens);
-  // Scores the draws of the step just run, into sample_scores().
-  void score_samples(const StepShape& shape, std::span<const SeqInfo> prompts);
+  // Runs the step whose descriptor is in descriptor(), as far as the logits. The scores of the
+  // members' scored rows go to prompt_scores(), and their pooled rows to `hidden`, by batch row.
+  void forward(const StepView& step, std::span<const StepMember> members = {},
+               void* hidden = nullptr);
+  void draw(const StepView& step, int32_t* tokens);
+  // Scores the draws just made, into sample_scores().
+  void score_draws(const StepView& step);
+  // In place of those two.
+  void steer_and_draw(const StepView& step, const SteeringTable& table, int32_t* tokens,
+                      bool scores);
 
   // On the device.
   void* descriptor() const { return descriptor_; }
@@ -32,10 +55,13 @@ class StepPass {
   const TokenScore* prompt_scores() const { return prompt_scores_; }  // By batch row.
 
  private:
+  Batch batch_of(const StepView& step) const;
+  void score(const Batch& batch, Tensor logits);
   void score_prompt(const Batch& batch, Tensor x, RowRange rows);
 
   Backend& backend_;
   const Model& model_;
+  LogprobsMode mode_;
   Scratch::Scope memory_;
   Batch tables_;
   void* descriptor_;
@@ -45,6 +71,6 @@ class StepPass {
 };
 
 // `seqs` sequences that each run one row and draw a token.
-constexpr StepShape decode_shape(int seqs) { return {seqs, seqs, seqs, seqs, seqs}; }
+constexpr StepView decode_step(int seqs) { return {{seqs, seqs, seqs, seqs, seqs}}; }
 
 }  // namespace plait

@@ -1,1 +1,1 @@
-plait_library(sampling DEPS ops)
+plait_library(sampling DEPS ops text xgrammar::xgrammar)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cache/block_pool.h"
 #include "ops/step.h"
 
 namespace plait {
@@ -21,13 +22,17 @@ struct StepLimits {
 
   int pages() const { return ceil_div(length, kPageTokens); }
 
-  // A sequence brings at most one patch to each table. Its rows, and the token after them, are
-  // patched in the step that runs them, and so are the pages that they reach.
+  // What the sequences that start from another's blocks may bring to a step, in tokens and pages.
+  int inherited_words() const { return 4 * (length + pages()); }
+
+  // Beside that, a sequence brings at most one patch to each table. Its rows, and the token after
+  // them, are patched in the step that runs them, and so are the pages that they reach.
   size_t descriptor_bytes() const {
-    constexpr size_t kTables = 4;
-    const size_t words_per_seq = 3 + state_blocks + sizeof(SamplerSettings) / sizeof(int32_t);
-    return StepWriter::bytes_for(seqs, kTables * seqs,
-                                 rows + rows / kPageTokens + words_per_seq * seqs);
+    constexpr size_t kPatches = 6;
+    const size_t words_per_seq = 4 + state_blocks + sizeof(SamplerSettings) / sizeof(int32_t);
+    return StepWriter::bytes_for(
+        seqs, kPatches * seqs,
+        inherited_words() + rows + rows / kPageTokens + words_per_seq * seqs);
   }
 };
 
@@ -43,12 +48,20 @@ struct StepMember {
   SequenceId id = 0;
   int sample = kNoSample;  // Which of the step's draws is its own.
   RowRange scored;         // Prompt rows whose next token is scored.
+  RowRange pooled;         // Prompt rows whose hidden states are wanted.
+};
+
+struct BlockCopy {
+  BlockId from = 0;
+  BlockId to = 0;
 };
 
 struct StepPlan {
   StepWriter descriptor;
   std::vector<StepMember> members;  // In the descriptor's order.
   bool scores_samples = false;      // Whether any draw needs its logprobs.
+  bool steered = false;             // Whether any draw needs ops/steer.h.
+  std::vector<BlockCopy> copies;    // To be made first.
 };
 
 }  // namespace plait

@@ -14,7 +14,7 @@ using State = Sequence::State;
 // Tells the device what it lacks to run a sequence up to position `end`.
 void send_tables(StepWriter& descriptor, Sequence& seq, int end) {
   Residence& home = seq.residence;
-  if (home.computed == 0) {
+  if (home.tokens_sent == 0) {
     descriptor.patch_settings(home.slot, seq.settings);
     descriptor.patch(SlotTable::kStateBlocks, home.slot, 0, home.state_blocks);
   }
@@ -42,13 +42,17 @@ void Scheduler::add(SequenceSpec spec) {
   const auto length = static_cast<int>(spec.prompt.size());
   PLAIT_CHECK(length > 0 && length <= spec.max_length && spec.max_length <= limits_.length);
   std::sort(spec.stop_tokens.begin(), spec.stop_tokens.end());
-  const auto [place, is_new] =
-      sequences_.emplace(spec.id, Sequence{.id = spec.id,
-                                           .tokens = std::move(spec.prompt),
-                                           .prompt_length = length,
-                                           .max_length = spec.max_length,
-                                           .stop_tokens = std::move(spec.stop_tokens),
-                                           .settings = spec.settings});
+  const auto [place, is_new] = sequences_.emplace(
+      spec.id, Sequence{.id = spec.id,
+                        .tokens = std::move(spec.prompt),
+                        .prompt_length = length,
+                        .max_length = spec.max_length,
+                        .stop_tokens = std::move(spec.stop_tokens),
+                        .settings = spec.settings,
+                        .steered = spec.steered,
+                        .pooling = spec.pooling,
+                        .family = spec.family,
+                        .rows_reported = spec.pooling == Pooling::kLast ? length - 1 : 0});
   PLAIT_CHECK(is_new);
   waiting_.push_back(&place->second);
 }
@@ -62,8 +66,10 @@ void Scheduler::cancel(SequenceId id) {
 bool Scheduler::plan(StepPlan& step) {
   step.descriptor.clear();
   step.members.clear();
-  step.scores_samples = false;
+  step.copies.clear();
+  step.scores_samples = step.steered = false;
   const bool all_have_pages = grow_pages();
+  if (all_have_pages) admit_family(step);
   plan_generating(step);
   const bool all_prompts_sent = plan_prompts(step);
   // A newcomer never takes what an older sequence is waiting for, so nobody starves.
@@ -113,33 +119,69 @@ bool Scheduler::plan_prompts(StepPlan& step) {
   return true;
 }
 
-void Scheduler::admit_waiting(StepPlan& step) {
-  while (!waiting_.empty() && !free_slots_.empty()) {
-    Sequence& seq = *waiting_.front();
-    if (seq.steps_in_flight > 0) return;  // Just preempted, and its last draw is not known yet.
-    // All that it is known to need, so that only growth ever preempts. A block is left for each of
-    // the others, or the next page boundary would undo this admission.
-    const int pages = ceil_div(seq.length(), kPageTokens);
-    if (pool_.free_blocks() < limits_.state_blocks + pages + running()) return;
-    const int rows = prompt_rows_that_fit(step, seq);
-    if (rows == 0) return;
+// Those of the youngest sequence's family start from copies of its blocks, if it is at the fork.
+void Scheduler::admit_family(StepPlan& step) {
+  if (running_.empty()) return;
+  const Sequence& elder = *running_.back();
+  const int shared = elder.fork_point();
+  if (shared == 0 || elder.residence.computed != shared) return;
+  int room = limits_.inherited_words() / (shared + shared / kPageTokens);
+  for (; room > 0 && family_waits(elder) && can_admit(); --room) {
+    Sequence& seq = admit();
+    Residence& home = seq.residence;
+    home.computed = shared;
+    send_tables(step.descriptor, seq, shared);
+    for (int i = 0; i < limits_.state_blocks; ++i) {
+      step.copies.push_back({elder.residence.state_blocks[i], home.state_blocks[i]});
+    }
+    for (int i = 0; i < shared / kPageTokens; ++i) {
+      step.copies.push_back({elder.residence.pages[i], home.pages[i]});
+    }
+  }
+}
 
-    waiting_.pop_front();
-    running_.push_back(&seq);
-    seq.state = State::kRunning;
-    seq.residence.slot = free_slots_.back();
-    free_slots_.pop_back();
-    pool_.take(limits_.state_blocks, seq.residence.state_blocks);
-    pool_.take(pages, seq.residence.pages);
+bool Scheduler::family_waits(const Sequence& seq) const {
+  const auto next =
+      std::ranges::find_if(waiting_, [&](const Sequence* other) { return other != &seq; });
+  return seq.family != 0 && next != waiting_.end() && (*next)->family == seq.family;
+}
+
+void Scheduler::admit_waiting(StepPlan& step) {
+  while (can_admit()) {
+    const int rows = prompt_rows_that_fit(step, *waiting_.front());
+    if (rows == 0) return;
+    Sequence& seq = admit();
     add_rows(step, seq, rows);
     if (seq.in_prompt()) return;
   }
 }
 
+bool Scheduler::can_admit() const {
+  if (waiting_.empty() || free_slots_.empty()) return false;
+  const Sequence& seq = *waiting_.front();
+  if (seq.steps_in_flight > 0) return false;  // Just preempted, and its last draw is not known yet.
+  // All that it is known to need, so that only growth ever preempts. A block is left for each of
+  // the others, or the next page boundary would undo this admission.
+  return pool_.free_blocks() >=
+         limits_.state_blocks + ceil_div(seq.length(), kPageTokens) + running();
+}
+
+Sequence& Scheduler::admit() {
+  Sequence& seq = *running_.emplace_back(waiting_.front());
+  waiting_.pop_front();
+  seq.state = State::kRunning;
+  seq.residence.slot = free_slots_.back();
+  free_slots_.pop_back();
+  pool_.take(limits_.state_blocks, seq.residence.state_blocks);
+  pool_.take(ceil_div(seq.length(), kPageTokens), seq.residence.pages);
+  return seq;
+}
+
 // A prompt is split only on page boundaries, where chunked recurrences keep their bits.
 int Scheduler::prompt_rows_that_fit(const StepPlan& step, const Sequence& seq) const {
   const int room = limits_.rows - step.descriptor.shape().rows;
-  const int left = seq.prompt_length - seq.residence.computed;
+  const bool forks = seq.residence.computed < seq.fork_point() && family_waits(seq);
+  const int left = (forks ? seq.fork_point() : seq.prompt_length) - seq.residence.computed;
   return left <= room ? left : room / kPageTokens * kPageTokens;
 }
 
@@ -154,10 +196,13 @@ void Scheduler::add_rows(StepPlan& step, Sequence& seq, int rows) {
   send_tables(step.descriptor, seq, end);
   if (seq.in_prompt()) {
     step.descriptor.add_prompt(home.slot, start, rows, draws);
-    const int scored_end = std::min(end, seq.prompt_length - 1);
-    if (seq.settings.prompt_logprobs != kNoLogprobs && scored_end > seq.rows_scored) {
-      member.scored = {before.rows + seq.rows_scored - start, scored_end - seq.rows_scored};
-      seq.rows_scored = scored_end;
+    const bool pools = seq.pooling != Pooling::kNone;
+    const int reported_end = pools ? end : std::min(end, seq.prompt_length - 1);
+    if ((pools || seq.settings.prompt_logprobs != kNoLogprobs) &&
+        reported_end > seq.rows_reported) {
+      (pools ? member.pooled : member.scored) = {before.rows + seq.rows_reported - start,
+                                                 reported_end - seq.rows_reported};
+      seq.rows_reported = reported_end;
     }
   } else {
     step.descriptor.add_generating(home.slot, rows, draws);
@@ -170,6 +215,7 @@ void Scheduler::add_rows(StepPlan& step, Sequence& seq, int rows) {
     ++seq.draws_in_flight;
     ++home.tokens_sent;  // The sampler puts it there.
     step.scores_samples |= seq.settings.logprobs != kNoLogprobs;
+    step.steered |= seq.steered;
   }
 }
 

@@ -59,7 +59,11 @@ class Scheduler {
   bool grow_pages();
   void plan_generating(StepPlan& step);
   bool plan_prompts(StepPlan& step);
+  void admit_family(StepPlan& step);
+  bool family_waits(const Sequence& seq) const;
   void admit_waiting(StepPlan& step);
+  bool can_admit() const;
+  Sequence& admit();
   int prompt_rows_that_fit(const StepPlan& step, const Sequence& seq) const;
   static void add_rows(StepPlan& step, Sequence& seq, int rows);
 

@@ -1,82 +1,150 @@
 #include "server/api.h"
 
+#include <algorithm>
 #include <array>
-#include <string>
+#include <utility>
 
 #include "base/format.h"
 #include "base/log.h"
+#include "server/anthropic/routes.h"
 #include "server/openai/routes.h"
+#include "server/page/page.h"
 #include "server/status_error.h"
 
 namespace plait {
 namespace {
 
+enum class Guard : uint8_t { kKey, kOpen };
+
 struct Route {
   std::string_view method;
   std::string_view path;
   http::Response (*handler)(const ServedModel&, const http::Request&);
+  Guard guard = Guard::kKey;
 };
 
 // Reaching a handler at all means that the server is well.
 http::Response healthy(const ServedModel&, const http::Request&) { return {}; }
 
+http::Response version(const ServedModel&, const http::Request&) {
+  return {.body = json_text({{"version", PLAIT_VERSION}})};
+}
+
+http::Response load(const ServedModel& model, const http::Request&) {
+  const EngineStats stats = model.engine->stats();
+  return {.body = json_text({{"server_load", stats.running + stats.waiting}})};
+}
+
+http::Response metrics(const ServedModel& model, const http::Request&) {
+  return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
+          .body = model.metrics->render()};
+}
+
+http::Response page(const ServedModel&, const http::Request&) {
+  return {.content_type = "text/html; charset=utf-8",
+          .headers = {{"Content-Security-Policy",
+                       "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; "
+                       "style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"}},
+          .body = std::string(page_html())};
+}
+
 constexpr std::array kRoutes{
     Route{"POST", "/v1/chat/completions", openai::chat_completions},
     Route{"POST", "/v1/completions", openai::completions},
+    Route{"POST", "/v1/responses", openai::responses},
+    Route{"POST", "/v1/messages", anthropic::messages},
+    Route{"POST", "/v1/messages/count_tokens", anthropic::count_tokens},
+    Route{"POST", "/v1/embeddings", openai::embeddings},
+    Route{"POST", "/score", openai::score},
+    Route{"POST", "/v1/score", openai::score},
+    Route{"POST", "/rerank", openai::rerank},
+    Route{"POST", "/v1/rerank", openai::rerank},
+    Route{"POST", "/v2/rerank", openai::rerank},
     Route{"GET", "/v1/models", openai::models},
     Route{"POST", "/tokenize", openai::tokenize},
     Route{"POST", "/detokenize", openai::detokenize},
-    Route{"GET", "/health", healthy},
-    Route{"GET", "/ping", healthy},
-    Route{"POST", "/ping", healthy},
+    Route{"GET", "/", page},
+    Route{"GET", "/version", version},
+    Route{"GET", "/load", load, Guard::kOpen},
+    Route{"GET", "/metrics", metrics, Guard::kOpen},
+    Route{"GET", "/health", healthy, Guard::kOpen},
+    Route{"GET", "/ping", healthy, Guard::kOpen},
+    Route{"POST", "/ping", healthy, Guard::kOpen},
 };
 
 std::string list_routes() {
   std::string list;
-  for (const Route& route : kRoutes) {
+  for (const Route& route : kRoutes)
     list += str("{}{} {}", list.empty() ? "" : ", ", route.method, route.path);
-  }
   return list;
+}
+
+http::Response refusal(const RequestError& error, std::string_view path) {
+  const auto* with_status = dynamic_cast<const StatusError*>(&error);
+  const int status = with_status ? with_status->status() : 400;
+  http::Response response{.status = status,
+                          .body = path.starts_with("/v1/messages")
+                                      ? anthropic::error_body(status, error.what())
+                                      : openai::error_body(status, error.what(), error.param())};
+  const auto route = std::ranges::find(kRoutes, path, &Route::path);
+  if (status == 405) response.headers.emplace_back("Allow", route->method);
+  if (status == 401)
+    response.headers.emplace_back("WWW-Authenticate",
+                                  path == "/" ? R"(Basic realm="Plait")" : "Bearer");
+  return response;
 }
 
 }  // namespace
 
+Api::Api(const ServedModel& model, Access access, std::string root_path)
+    : model_(model), access_(std::move(access)), root_path_(std::move(root_path)) {
+  root_path_.erase(root_path_.find_last_not_of('/') + 1);
+}
+
 http::Response Api::handle(const http::Request& request) {
+  std::string_view path = request.path;
+  if (path.starts_with(root_path_ + "/")) path.remove_prefix(root_path_.size());
+  http::Response response;
   try {
-    return route(request);
+    // A browser's preflight never has a key.
+    if (request.method != "OPTIONS") response = route(request, path);
   } catch (const RequestError& error) {
-    const auto* with_status = dynamic_cast<const StatusError*>(&error);
-    const int status = with_status ? with_status->status() : 400;
+    response = refusal(error, path);
     // The message may quote a prompt, which does not belong in a log.
-    log_info("{} {:.100} got {}{}", request.method, request.path, status,
+    log_info("{} {:.100} got {}{}", request.method, request.path, response.status,
              error.param().empty() ? "" : str(" for `{}`", error.param()));
-    return {.status = status, .body = openai::error_body(status, error.what(), error.param())};
   }
+  access_.add_cors_headers(request, response);
+  return response;
 }
 
 http::Response Api::failure(int status, std::string_view message) {
   return {.status = status, .body = openai::error_body(status, message)};
 }
 
-http::Response Api::route(const http::Request& request) {
+void Api::require_health() const {
   if (!accepting_) throw StatusError(503, "The server is shutting down.");
   if (const auto cause = model_.engine->failure()) {
     throw StatusError(503,
                       str("The engine has stopped, and the server needs a restart: {}", *cause));
   }
-  std::string_view allowed;
-  for (const Route& route : kRoutes) {
-    if (route.path != request.path) continue;
-    if (route.method == request.method) return route.handler(model_, request);
-    allowed = route.method;
-  }
-  if (allowed.empty()) {
+}
+
+http::Response Api::route(const http::Request& request, std::string_view path) {
+  const auto named = std::ranges::find(kRoutes, path, &Route::path);
+  if ((named == kRoutes.end() || named->guard == Guard::kKey) && !access_.admits(request)) {
     throw StatusError(
-        404, str("There is no route {:.100}. This server has {}.", request.path, list_routes()));
+        401, "The API key is missing or wrong. Send it as a bearer token, or as x-api-key.");
   }
-  http::Response response = failure(405, str("{} takes {} requests.", request.path, allowed));
-  response.headers.emplace_back("Allow", allowed);
-  return response;
+  if (named == kRoutes.end()) {
+    throw StatusError(404,
+                      str("There is no route {:.100}. This server has {}.", path, list_routes()));
+  }
+  if (named->handler != metrics) require_health();
+  for (const Route& route : kRoutes) {
+    if (route.path == path && route.method == request.method) return route.handler(model_, request);
+  }
+  throw StatusError(405, str("{} takes {} requests.", path, named->method));
 }
 
 }  // namespace plait

@@ -1,68 +1,150 @@
 #include "server/conversation.h"
 
-#include <optional>
-#include <string>
+#include <algorithm>
 
 #include "base/error.h"
+#include "base/format.h"
+#include "server/output_format.h"
 
 namespace plait {
 namespace {
 
-// Whether the template reads a list of parts itself. One that does not would print the list.
-bool reads_parts(const ChatTemplate& chat_template) {
-  static const Json as_text = parse_json(R"([{"role": "user", "content": "?"}])");
-  static const Json as_parts =
-      parse_json(R"([{"role": "user", "content": [{"type": "text", "text": "?"}]}])");
+ChatFormat requested_format(const ServedModel& model, const std::string& source) {
+  if (!model.options.trust_request_chat_template) {
+    throw RequestError("`chat_template` needs a server started with --trust-request-chat-template.",
+                       "chat_template");
+  }
   try {
-    return chat_template.render(as_parts) == chat_template.render(as_text);
-  } catch (const RequestError&) {
-    return false;
+    return ChatFormat(ChatTemplate::from_text(source, model.tokenizer_folder));
+  } catch (const ConfigError& error) {
+    throw RequestError(error.what(), "chat_template");
   }
 }
 
-std::string join_parts(const Json& parts) {
-  std::string text;
-  for (const Json& part : parts) {
-    if (&part != &parts.front()) text += '\n';
-    text += part["text"].get_ref<const std::string&>();
-  }
-  return text;
-}
-
-// Rewrites what this template would not understand.
-void adapt(Json& messages, const ChatTemplate& chat_template) {
-  std::optional<bool> keeps_parts;
-  for (Json& message : messages) {
-    if (message["role"] == "developer" &&
-        chat_template.source().find("developer") == std::string::npos) {
-      message["role"] = "system";
-    }
-    Json& content = message["content"];
-    if (!content.is_array()) continue;
-    if (content.size() > 1 && !keeps_parts) keeps_parts = reads_parts(chat_template);
-    if (content.size() <= 1 || !*keeps_parts) content = join_parts(content);
-  }
-}
-
-}  // namespace
-
-std::vector<int32_t> encode_conversation(const ServedModel& model, Conversation conversation) {
-  const Tokenizer& tokenizer = model.tokenizer_for("messages");
-  if (!model.chat_template) {
+std::string render(const ServedModel& model, Conversation& conversation) {
+  model.tokenizer_for("messages");
+  if (!model.chat && !conversation.chat_template) {
     throw RequestError(
         "This model has no chat template. Use /v1/completions, or start the server with "
         "--chat-template.",
         "messages");
   }
-  adapt(conversation.messages, *model.chat_template);
+  const ChatFormat format = conversation.chat_template
+                                ? requested_format(model, *conversation.chat_template)
+                                : *model.chat;
+  format.adapt(conversation.messages);
   Json kwargs = model.template_kwargs ? *model.template_kwargs : Json::object();
   kwargs.update(conversation.template_kwargs);
-  const std::string text = model.chat_template->render(
-      conversation.messages, {.tools = &conversation.tools,
+  if (const auto effort = kwargs.find("reasoning_effort");
+      effort != kwargs.end() && effort->is_string()) {
+    *effort = format.nearest_effort(effort->get<std::string>());
+  }
+  const bool hides_tools = conversation.tool_choice.mode == ToolChoice::kNone &&
+                           model.options.exclude_tools_when_tool_choice_none;
+  return format.chat_template().render(
+      conversation.messages, {.tools = hides_tools ? nullptr : &conversation.tools,
                               .add_generation_prompt = conversation.add_generation_prompt,
                               .continue_final_message = conversation.continue_final_message,
                               .kwargs = &kwargs});
-  return tokenizer.encode(text, conversation.add_special_tokens);
+}
+
+ReasoningStart find_reasoning_start(const ServedModel& model, const Conversation& conversation,
+                                    std::string_view prompt) {
+  if (!conversation.continue_final_message) return reasoning_start(model.reasoning_format, prompt);
+  const std::string begun = join_parts(conversation.messages.back()["content"]);
+  const bool open =
+      begun.find(kThinkOpen) != std::string::npos && begun.find(kThinkClose) == std::string::npos;
+  return open && model.reasoning_format != ReasoningFormat::kNone ? ReasoningStart::kAtOnce
+                                                                  : ReasoningStart::kNever;
+}
+
+ToolFormat choose_tool_format(const ServedModel& model, const Conversation& conversation) {
+  const ToolChoice& choice = conversation.tool_choice;
+  const bool must_call = choice.mode == ToolChoice::kRequired || choice.mode == ToolChoice::kNamed;
+  if (must_call && conversation.tools.is_null()) {
+    throw RequestError("`tool_choice` asks for a call, but there are no `tools`.", "tool_choice");
+  }
+  if (conversation.tools.is_null() || choice.mode == ToolChoice::kNone) return ToolFormat::kNone;
+  if (model.tool_format != ToolFormat::kNone) return model.tool_format;
+  if (must_call) return ToolFormat::kLlamaJson;  // The grammar teaches it.
+  throw RequestError(
+      "This model's chat template shows no known way to call tools. Start the server with "
+      "--tool-call-parser, or set `tool_choice` to \"required\" or \"none\".",
+      "tool_choice");
+}
+
+}  // namespace
+
+void Conversation::set_effort(const std::string& effort) {
+  template_kwargs["reasoning_effort"] = effort;
+  template_kwargs.emplace("enable_thinking", effort != "none");
+}
+
+void Conversation::add_system(const std::string& text) {
+  if (text.empty()) return;
+  if (messages.size() == 1 && messages[0]["role"] == "system") {
+    messages[0]["content"].get_ref<std::string&>() += "\n\n" + text;
+  } else {
+    messages.push_back({{"role", "system"}, {"content", text}});
+  }
+}
+
+Conversation start_conversation(Fields& fields, const ServedModel& model) {
+  Conversation conversation{.answer_format = read_structured_outputs(fields)};
+  if (const Json* kwargs = fields.object("chat_template_kwargs"))
+    conversation.template_kwargs = *kwargs;
+  if (const auto budget = fields.integer("thinking_token_budget", -1); budget >= 0) {
+    if (model.reasoning_format == ReasoningFormat::kNone) {
+      throw RequestError(
+          "`thinking_token_budget` needs a model that reasons, or --reasoning-parser.",
+          "thinking_token_budget");
+    }
+    conversation.thinking_budget = budget;
+  }
+  return conversation;
+}
+
+Json arguments_for_template(const Json* value) {
+  if (!value || *value == "") return Json::object();
+  Json arguments = *value;
+  if (value->is_string()) {
+    try {
+      arguments = parse_json(value->get_ref<const std::string&>());
+    } catch (const Error&) {
+      return {{"arguments", *value}};
+    }
+  }
+  if (arguments.is_object()) return arguments;
+  return arguments.empty() ? Json::object() : Json{{"arguments", *value}};
+}
+
+std::vector<int32_t> encode_conversation(const ServedModel& model, Conversation conversation) {
+  const std::string prompt = render(model, conversation);
+  return model.tokenizer->encode(prompt, conversation.add_special_tokens);
+}
+
+void prepare_answer(const ServedModel& model, Conversation conversation,
+                    GenerationRequest& request) {
+  const std::string prompt = render(model, conversation);
+  request.prompts = {model.tokenizer->encode(prompt, conversation.add_special_tokens)};
+
+  Parsing& parsing = request.parsing;
+  parsing.reasoning = find_reasoning_start(model, conversation, prompt);
+  parsing.tool_format = choose_tool_format(model, conversation);
+  parsing.single_call = !conversation.tool_choice.parallel;
+  Json format = std::move(conversation.answer_format);
+  if (parsing.tool_format != ToolFormat::kNone) {
+    format = with_calls(std::move(format), parsing.tool_format, conversation.tools,
+                        conversation.tool_choice);
+    parsing.tools = std::make_shared<const Json>(std::move(conversation.tools));
+  }
+  constrain(model, format, request);
+  // A call in the midst of reasoning would have escaped the grammar.
+  parsing.ending_calls = format.is_null() ? parsing.tool_format : ToolFormat::kNone;
+  if (parsing.reasoning != ReasoningStart::kNever) {
+    request.constraints.reasoning = {*model.tokenizer, parsing.reasoning, parsing.ending_calls,
+                                     conversation.thinking_budget};
+  }
 }
 
 }  // namespace plait

@@ -134,7 +134,7 @@ std::string Fields::required_text(std::string_view name) {
 }
 
 std::optional<std::string> Fields::one_of(std::string_view name,
-                                          std::initializer_list<std::string_view> choices) {
+                                          std::span<const std::string_view> choices) {
   std::optional<std::string> value = text(name);
   if (!value || std::ranges::count(choices, *value) > 0) return value;
   std::string expected;

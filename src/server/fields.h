@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <limits>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -47,7 +48,11 @@ class Fields {
   std::optional<std::string> text(std::string_view name);
   std::string required_text(std::string_view name);
   std::optional<std::string> one_of(std::string_view name,
-                                    std::initializer_list<std::string_view> choices);
+                                    std::span<const std::string_view> choices);
+  std::optional<std::string> one_of(std::string_view name,
+                                    std::initializer_list<std::string_view> choices) {
+    return one_of(name, std::span(choices));
+  }
 
   // Whether the field is there, even as null.
   bool mentions(std::string_view name) const;

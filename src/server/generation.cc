@@ -6,8 +6,6 @@
 
 #include "base/format.h"
 #include "server/status_error.h"
-#include "server/stop_matcher.h"
-#include "text/tokenizer/stream_decoder.h"
 
 namespace plait {
 namespace {
@@ -59,6 +57,9 @@ struct Generation::Arrival {
   std::vector<TokenScore> prompt_scores;
   std::optional<FinishReason> finish;
   std::string error;
+  std::vector<float> pooled;
+  std::chrono::steady_clock::time_point admitted;
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
 };
 
 // Shared with the engine's callbacks, which may outlive the generation.
@@ -71,7 +72,9 @@ class Generation::Inbox {
                     .token = output.token,
                     .prompt_scores = {output.prompt_scores.begin(), output.prompt_scores.end()},
                     .finish = output.finish,
-                    .error = std::string(output.error)};
+                    .error = std::string(output.error),
+                    .pooled = {output.pooled.begin(), output.pooled.end()},
+                    .admitted = output.admitted};
     if (output.score) arrival.score = *output.score;
     const std::lock_guard lock(mutex_);
     if (!wake_) return;
@@ -96,10 +99,9 @@ class Generation::Inbox {
 };
 
 struct Generation::Choice {
-  std::optional<StreamDecoder> decoder;
-  StopMatcher stops;
+  std::optional<AnswerText> text;  // With a tokenizer.
   ChoiceUpdate pending;
-  int64_t generated = 0;
+  AnswerRecord record;
   bool ended = false;
 };
 
@@ -109,13 +111,18 @@ Generation::Generation(const ServedModel& model, GenerationRequest request,
       request_(std::move(request)),
       inbox_(std::make_shared<Inbox>(std::move(wake))) {
   check(request_, model_);
-  Choice fresh{.stops = StopMatcher(request_.stop_strings, request_.include_stop_in_text)};
-  if (model_.tokenizer) fresh.decoder.emplace(*model_.tokenizer, request_.skip_special_tokens);
+  const StopMatcher stops(request_.stop_strings, request_.include_stop_in_text);
 
   unfinished_ = request_.prompts.size() * request_.n;
   std::vector<Request> requests;
   for (int choice = 0; std::cmp_less(choice, unfinished_); ++choice) {
-    choices_.emplace_back(fresh).pending.choice = choice;
+    Choice& added = choices_.emplace_back();
+    added.pending.choice = choice;
+    added.record.prompt_tokens = std::ssize(prompt_of(choice));
+    if (model_.tokenizer) {
+      added.text.emplace(StreamDecoder(*model_.tokenizer, request_.skip_special_tokens), stops,
+                         request_.parsing);
+    }
     requests.push_back(engine_request(choice));
   }
   ids_ = model_.engine->submit_all(std::move(requests));
@@ -125,6 +132,7 @@ Generation::Generation(const ServedModel& model, GenerationRequest request,
 Generation::~Generation() {
   inbox_->close();
   if (unfinished_ > 0) cancel_unfinished();
+  for (size_t i = 0; i < unfinished_; ++i) model_.metrics->on_abort();
 }
 
 Request Generation::engine_request(int choice) const {
@@ -133,12 +141,20 @@ Request Generation::engine_request(int choice) const {
       .sampling = request_.sampling,
       .max_tokens = request_.max_tokens,
       .stop_token_ids = request_.stop_token_ids,
-      .on_output = [inbox = inbox_, choice](const Output& output) { inbox->push(choice, output); }};
+      .on_output = [inbox = inbox_, choice](const Output& output) { inbox->push(choice, output); },
+      .constraints = request_.constraints,
+      .pooling = request_.pooling};
   request.sampling.choice = choice % request_.n;
   if (!request.max_tokens) {
     const int room = model_.max_model_len() - static_cast<int>(request.prompt.size());
     request.max_tokens = std::min(
         room, request_.default_max_tokens.value_or(model_.defaults.max_new_tokens.value_or(room)));
+  }
+  if (request_.constraints.min_tokens > *request.max_tokens) {
+    throw RequestError(str("`min_tokens` is {}, but the answer can have only {} tokens. Lower it, "
+                           "or raise max_tokens.",
+                           request_.constraints.min_tokens, *request.max_tokens),
+                       "min_tokens");
   }
   if (!request_.ignore_eos) {
     const std::vector<int32_t>& eos = model_.defaults.eos_token_ids;
@@ -156,7 +172,7 @@ void Generation::accept(Arrival& arrival) {
   Choice& choice = choices_[arrival.choice];
   if (choice.ended) return;  // The engine runs a little past a stop string.
   if (arrival.finish == FinishReason::kError) {
-    throw StatusError(500, str("The engine failed: {}", arrival.error));
+    throw StatusError(500, str("The answer failed: {}", arrival.error));
   }
   if (arrival.finish == FinishReason::kCancelled) {
     throw StatusError(503, "The server shut down before the answer was complete.");
@@ -166,28 +182,58 @@ void Generation::accept(Arrival& arrival) {
   if (!arrival.prompt_scores.empty()) update.prompt_scores = std::move(arrival.prompt_scores);
   if (arrival.token) update.tokens.push_back(*arrival.token);
   if (arrival.score) update.scores.push_back(*arrival.score);
-  choice.generated += arrival.token.has_value();
+  update.pooled = std::move(arrival.pooled);
+  record_time(choice, arrival);
 
-  const bool stop_token = arrival.finish == FinishReason::kStop;
-  if (choice.decoder) {
-    const bool shown = arrival.token && (!stop_token || request_.include_stop_in_text);
-    std::string text = shown ? choice.decoder->push(*arrival.token) : std::string();
-    if (arrival.finish) text += choice.decoder->finish();
-    if (const std::string* stop = choice.stops.push(text, update.text)) {
-      model_.engine->cancel(ids_[arrival.choice]);
-      return end(choice, {.cause = Ending::Cause::kStopString, .stop_string = *stop});
-    }
+  std::optional<Ending> ending = choice.text ? read_text(choice, arrival) : std::nullopt;
+  if (ending) model_.engine->cancel(ids_[arrival.choice]);
+  if (!ending && arrival.finish == FinishReason::kLength)
+    ending = {.cause = Ending::Cause::kLength};
+  if (!ending && arrival.finish == FinishReason::kStop) {
+    const bool requested = std::ranges::count(request_.stop_token_ids, *arrival.token) > 0;
+    ending = {.cause = requested ? Ending::Cause::kStopToken : Ending::Cause::kEndOfSequence,
+              .stop_token = *arrival.token};
   }
+  if (ending) end(choice, std::move(*ending));
+}
 
-  if (!arrival.finish) return;
-  if (!stop_token) return end(choice, {.cause = Ending::Cause::kLength});
-  const bool requested = std::ranges::count(request_.stop_token_ids, *arrival.token) > 0;
-  end(choice, {.cause = requested ? Ending::Cause::kStopToken : Ending::Cause::kEndOfSequence,
-               .stop_token = *arrival.token});
+// Gives an ending if the text has reached one.
+std::optional<Ending> Generation::read_text(Choice& choice, const Arrival& arrival) {
+  AnswerText& text = *choice.text;
+  std::vector<Part>& parts = choice.pending.parts;
+  const bool shown =
+      arrival.token && (arrival.finish != FinishReason::kStop || request_.include_stop_in_text);
+  const bool may_stop = choice.record.generated_tokens > request_.constraints.min_tokens;
+  const std::string* stop = shown ? text.push(*arrival.token, may_stop, parts) : nullptr;
+  const bool has_its_call = request_.parsing.single_call && text.has_called();
+  if (stop || has_its_call || arrival.finish) stop = text.finish(parts);
+  if (stop) return Ending{.cause = Ending::Cause::kStopString, .stop_string = *stop};
+  return has_its_call ? std::optional(Ending{.cause = Ending::Cause::kEndOfSequence})
+                      : std::nullopt;
+}
+
+void Generation::record_time(Choice& choice, const Arrival& arrival) {
+  const auto seconds = [&](auto time) {
+    return std::chrono::duration<double>(time - arrived_).count();
+  };
+  AnswerRecord& record = choice.record;
+  const double now = seconds(arrival.time);
+  if (record.generated_tokens == 0) {
+    record.admitted = seconds(arrival.admitted);
+    record.first_token = now;
+    model_.metrics->on_first_token(now);
+  } else {
+    model_.metrics->on_later_token(now - record.last_token);
+  }
+  record.last_token = now;
+  record.generated_tokens += arrival.token.has_value();
 }
 
 void Generation::end(Choice& choice, Ending ending) {
-  choice.stops.flush(choice.pending.text);
+  const bool cut_short = ending.cause == Ending::Cause::kLength;
+  ending.called = !cut_short && choice.text && choice.text->has_called();
+  choice.record.finish_reason = cut_short ? "length" : "stop";
+  model_.metrics->on_end(choice.record);
   choice.pending.ending = std::move(ending);
   choice.ended = true;
   --unfinished_;
@@ -215,13 +261,18 @@ const std::vector<int32_t>& Generation::prompt_of(int choice) const {
 Usage Generation::usage() const {
   Usage usage;
   for (const auto& prompt : request_.prompts) usage.prompt_tokens += std::ssize(prompt);
-  for (const Choice& choice : choices_) usage.completion_tokens += choice.generated;
+  for (int choice = 0; choice < std::ssize(choices_); ++choice) {
+    const Usage own = usage_of(choice);
+    usage.completion_tokens += own.completion_tokens;
+    usage.reasoning_tokens += own.reasoning_tokens;
+  }
   return usage;
 }
 
 Usage Generation::usage_of(int choice) const {
-  return {.prompt_tokens = std::ssize(prompt_of(choice)),
-          .completion_tokens = choices_[choice].generated};
+  const Choice& own = choices_[choice];
+  return {own.record.prompt_tokens, own.record.generated_tokens,
+          own.text ? own.text->reasoning_tokens() : 0};
 }
 
 }  // namespace plait

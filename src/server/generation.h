@@ -1,6 +1,7 @@
 // The one request that every API converts to, and the one stream of updates that each renders.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "server/answer_text.h"
 #include "server/served_model.h"
 
 namespace plait {
@@ -17,17 +19,20 @@ struct GenerationRequest {
   std::vector<std::vector<int32_t>> prompts;
   int n = 1;  // Answers to each prompt. Choice c answers prompt c / n.
   SamplingParams sampling;
+  Constraints constraints;
 
   // A request that the context cannot hold is refused. Absent: `default_max_tokens`, then the
   // model's default, then no limit, each cut to what fits.
   std::optional<int> max_tokens;
   std::optional<int> default_max_tokens;
 
-  std::vector<std::string> stop_strings;
+  std::vector<std::string> stop_strings;  // They apply after any reasoning.
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;
   bool include_stop_in_text = false;
   bool skip_special_tokens = true;
+  Parsing parsing;
+  Pooling pooling = Pooling::kNone;
 };
 
 struct Ending {
@@ -36,6 +41,7 @@ struct Ending {
   Cause cause = Cause::kLength;
   int32_t stop_token = 0;   // With kStopToken.
   std::string stop_string;  // With kStopString.
+  bool called = false;      // The answer has tool calls, and they are whole.
 };
 
 // What one choice has gained since the last update. A choice's updates, joined, are the same
@@ -46,13 +52,15 @@ struct ChoiceUpdate {
   std::vector<TokenScore> prompt_scores;  // In the first. Element i scores prompt token i + 1.
   std::vector<int32_t> tokens;
   std::vector<TokenScore> scores;  // One for each token, if logprobs were asked for.
-  std::string text;                // Valid UTF-8. It may lag behind the tokens.
-  std::optional<Ending> ending;    // In the last.
+  std::vector<Part> parts;         // Valid UTF-8. They may lag behind the tokens.
+  std::vector<float> pooled;
+  std::optional<Ending> ending;  // In the last.
 };
 
 struct Usage {
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
+  int64_t reasoning_tokens = 0;  // Among those.
 };
 
 // A request under way. The engine's thread only queues its tokens: decoding and matching happen in
@@ -85,10 +93,13 @@ class Generation {
 
   Request engine_request(int choice) const;
   void accept(Arrival& arrival);
+  std::optional<Ending> read_text(Choice& choice, const Arrival& arrival);
+  void record_time(Choice& choice, const Arrival& arrival);
   void end(Choice& choice, Ending ending);
   void cancel_unfinished();
 
   const ServedModel& model_;
+  const std::chrono::steady_clock::time_point arrived_ = std::chrono::steady_clock::now();
   GenerationRequest request_;
   std::shared_ptr<Inbox> inbox_;
   std::vector<Choice> choices_;

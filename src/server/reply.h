@@ -21,10 +21,10 @@ class ReplyWriter {
                             std::span<const ChoiceUpdate> choices) = 0;
   virtual std::string whole_failure(const StatusError& error) = 0;
 
-  // A stream's server-sent events. It ends with one of the last two.
-  virtual std::string events(const Generation& generation, const ChoiceUpdate& update) = 0;
-  virtual std::string closing_events(const Generation& generation) = 0;
-  virtual std::string failure_events(const StatusError& error) = 0;
+  // A stream's server-sent events, for routes that have them. It ends with one of the last two.
+  virtual std::string events(const Generation&, const ChoiceUpdate&) { return {}; }
+  virtual std::string closing_events(const Generation&) { return {}; }
+  virtual std::string failure_events(const StatusError&) { return {}; }
 };
 
 // Starts generating. Throws RequestError before any byte is sent, so that a bad request gets its

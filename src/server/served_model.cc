@@ -18,7 +18,8 @@ SamplingParams ServedModel::default_sampling() const {
   return {.temperature = defaults.temperature.value_or(neutral.temperature),
           .top_k = defaults.top_k.value_or(neutral.top_k),
           .top_p = defaults.top_p.value_or(neutral.top_p),
-          .min_p = defaults.min_p.value_or(neutral.min_p)};
+          .min_p = defaults.min_p.value_or(neutral.min_p),
+          .repetition_penalty = defaults.repetition_penalty.value_or(neutral.repetition_penalty)};
 }
 
 }  // namespace plait

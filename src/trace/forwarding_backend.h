@@ -25,7 +25,9 @@ class ForwardingBackend : public Backend {
   void gated_delta(const GatedDeltaArgs& args) override { inner_.gated_delta(args); }
   void route(const RouteArgs& args) override { inner_.route(args); }
   void experts(const ExpertsArgs& args) override { inner_.experts(args); }
+  void steer(const SteerArgs& args) override { inner_.steer(args); }
   void sample(const SampleArgs& args) override { inner_.sample(args); }
+  void filter(const FilterArgs& args) override { inner_.filter(args); }
   void score(const ScoreArgs& args) override { inner_.score(args); }
   void norm_linear(const NormLinearArgs& args) override { inner_.norm_linear(args); }
   void mlp(const MlpArgs& args) override { inner_.mlp(args); }

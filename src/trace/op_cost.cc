@@ -53,6 +53,8 @@ OpCost cost_of(const GatherRowsArgs& args) { return {"gather_rows", moving(args.
 OpCost cost_of(const RmsNormArgs& args) { return {"rms_norm", moving(args.x, args.out)}; }
 OpCost cost_of(const RouteArgs& args) { return {"route", moving(args.logits)}; }
 OpCost cost_of(const SampleArgs& args) { return {"sample", moving(args.logits)}; }
+OpCost cost_of(const SteerArgs& args) { return {"steer", moving(args.logits, args.out)}; }
+OpCost cost_of(const FilterArgs& args) { return {"filter", moving(args.logits, args.logits)}; }
 OpCost cost_of(const ScoreArgs& args) { return {"score", moving(args.logits)}; }
 
 OpCost cost_of(const LinearArgs& args) {

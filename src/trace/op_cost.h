@@ -35,6 +35,8 @@ OpCost cost_of(const NormLinearArgs& args);
 OpCost cost_of(const MlpArgs& args);
 OpCost cost_of(const RouteArgs& args);
 OpCost cost_of(const SampleArgs& args);
+OpCost cost_of(const SteerArgs& args);
+OpCost cost_of(const FilterArgs& args);
 OpCost cost_of(const ScoreArgs& args);
 OpCost cost_of(const GatedDeltaArgs& args);
 // `seqs` is a host copy of the batch's.

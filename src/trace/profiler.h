@@ -64,7 +64,9 @@ class Profiler final : public ForwardingBackend {
   void gated_delta(const GatedDeltaArgs& args) override { time(args, &Backend::gated_delta); }
   void route(const RouteArgs& args) override { time(args, &Backend::route); }
   void experts(const ExpertsArgs& args) override;
+  void steer(const SteerArgs& args) override { time(args, &Backend::steer); }
   void sample(const SampleArgs& args) override { time(args, &Backend::sample); }
+  void filter(const FilterArgs& args) override { time(args, &Backend::filter); }
   void score(const ScoreArgs& args) override { time(args, &Backend::score); }
   void norm_linear(const NormLinearArgs& args) override { time(args, &Backend::norm_linear); }
   void mlp(const MlpArgs& args) override { time(args, &Backend::mlp); }

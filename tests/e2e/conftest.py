@@ -1,8 +1,10 @@
 """Options and fixtures of the end-to-end tests."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
+import scripted
 import tiny
 from launcher import Launcher
 
@@ -43,3 +45,15 @@ def tiny_model(tmp_path_factory):
 def server(plait, tiny_model):
     with plait.serve(tiny_model, *tiny.FLAGS, "--served-model-name", "tiny", "alias") as running:
         yield running
+
+
+@pytest.fixture
+def says(plait, tmp_path_factory):
+    """`says(pieces, *flags)` starts a server whose model always gives that answer."""
+    with contextlib.ExitStack() as stack:
+
+        def start(pieces, *flags, **options):
+            folder = scripted.write(tmp_path_factory.mktemp("scripted"), pieces, **options)
+            return stack.enter_context(plait.serve(folder, *flags))
+
+        yield start

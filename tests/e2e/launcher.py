@@ -1,4 +1,4 @@
-"""Runs the real `plait` binary and talks to it. Only the standard library, for bare GPU hosts."""
+"""Runs the real `plait` binary and talks to it."""
 
 import contextlib
 import http.client
@@ -36,7 +36,8 @@ def wait_until(condition, what, timeout_s=REPLY_TIMEOUT_S):
 class Server:
     """A running `plait serve` on a free loopback port."""
 
-    def __init__(self, process, log_path):
+    def __init__(self, process, log_path, key):
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.process = process
         self._log_path = log_path
         self.port = int(self.wait_for_log(r"Serving .* on http://127\.0\.0\.1:(\d+)")[1])
@@ -64,7 +65,7 @@ class Server:
         """The response, unread. Leaving the block disconnects. Bytes are sent as they are."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", **(headers or {})}
+        headers = {"Content-Type": "application/json", **self.headers, **(headers or {})}
         with contextlib.closing(self.connect()) as connection:
             connection.request(method, path, body, headers)
             with connection.getresponse() as response:
@@ -75,6 +76,12 @@ class Server:
     def get(self, path):
         with self.open("GET", path) as response:
             return json.loads(response.read() or "null")
+
+    def metric(self, name, label=""):
+        with self.open("GET", "/metrics") as response:
+            return float(
+                re.search(rf"^{name}{{.*{label}.*}} (\S+)", response.read().decode(), re.M)[1]
+            )
 
     def post(self, path, body, headers=None):
         with self.open("POST", path, body, headers) as response:
@@ -135,10 +142,10 @@ class Launcher:
                 process.wait()
 
     @contextlib.contextmanager
-    def serve(self, model, *flags, env=None):
+    def serve(self, model, *flags, env=None, key=None):
         """A Server for the block. It must then shut down cleanly."""
         with self._spawn(model, flags, env) as (process, log_path):
-            server = Server(process, log_path)
+            server = Server(process, log_path, key)
             yield server
             process.send_signal(signal.SIGINT)
             assert process.wait(REPLY_TIMEOUT_S) == 0, server.log()

@@ -1,10 +1,8 @@
-"""Requests that are wrong, or whose clients leave, disturb no other."""
+"""Requests that are wrong disturb no other."""
 
-import json
 import socket
 
 import pytest
-import tiny
 from launcher import ApiError
 
 TEXT = "/v1/completions"
@@ -30,7 +28,7 @@ BAD = [
     (TEXT, GOOD | {"top_k": "many"}, "top_k"),
     (TEXT, GOOD | {"logprobs": 21}, "logprobs"),
     (TEXT, GOOD | {"stop": [""]}, "stop"),
-    (TEXT, GOOD | {"presence_penalty": 1}, "presence_penalty"),
+    (TEXT, GOOD | {"use_beam_search": True}, "use_beam_search"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"content": "?"}]}, "messages[0].role"),
     (CHAT, {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
@@ -73,19 +71,3 @@ def test_bad_http(server, sent, status):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(sent)
         assert connection.recv(1024).startswith(b"HTTP/1.1 %d " % status)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_frees_the_only_slot(plait, tiny_model, stream):
-    """Uncancelled, the first request's 80 million tokens would hold up the second for hours."""
-    long = ("--hf-overrides", '{"max_position_embeddings": 32768}', "--max-num-seqs", 1)
-    endless = GOOD | {"prompt": ["a"] * 32, "n": 128, "max_tokens": 20_000, "stream": stream}
-    with plait.serve(tiny_model, *tiny.FLAGS, *long) as server:
-        connection = server.connect()
-        connection.request("POST", TEXT, json.dumps(endless))
-        if stream:
-            connection.getresponse().read(1)
-        else:
-            server.wait_for_log("1 running")
-        connection.close()
-        assert server.complete("a", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"

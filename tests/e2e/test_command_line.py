@@ -32,10 +32,41 @@ def test_a_vllm_command_line(plait, tiny_model):
         assert "--trust-remote-code tunes vLLM" in server.log()
 
 
+def test_a_config_file_and_dotted_keys(plait, tiny_model, tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text(
+        "model: beaten/by-the-command-line\nload_format: dummy\nmax-num-seqs: 5\n"
+        "served-model-name: [one, '2']\nenable-prefix-caching: false\ntrust-remote-code: true\n"
+        "hf-overrides:\n  max_position_embeddings: 512\n  vocab_size: 950\n"
+    )
+    flags = (
+        "--config",
+        config,
+        "--max-num-seqs",
+        3,
+        "--hf-overrides.max_position_embeddings",
+        "1k",
+    )
+    with plait.serve(tiny_model, *flags, "-cc.cudagraph_capture_sizes+", "1,2") as server:
+        assert "1000 tokens of context, 3 sequences" in server.log()
+        assert [model["id"] for model in server.get("/v1/models")["data"]] == ["one", "2"]
+        assert server.complete([949])
+
+
+def test_help_is_short(plait):
+    assert len(plait.run("serve", "--help").stdout.splitlines()) <= 80
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--no-such-flag", "--no-such-flag"),
+        ("--no-such-flag", "There is no flag --no-such-flag. See"),
+        ("--max-modl-len 5", "Did you mean --max-model-len?"),
+        ("--tensor-paralel-size=1", "Did you mean --tensor-parallel-size?"),
+        ("--tool-call-parser mistral", "qwen3_xml"),
+        ("-q fp8", "FP8 release"),
+        ("--reasoning-config.reasoning_end_str END", "</think>"),
+        ("--config absent.yaml", "absent.yaml"),
         ("--tensor-parallel-size 2", "one device"),
         ("--enable-prefix-caching", "not implemented"),
         ("--max-num-seqs many", "--max-num-seqs takes"),

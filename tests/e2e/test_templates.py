@@ -41,7 +41,6 @@ CONVERSATIONS = [
     [QUESTION, says("assistant", "", tool_calls=[CALL]), says("tool", '{"at": 12}')],
     [QUESTION, says("assistant", "Wait.", tool_calls=[CALL] * 2), *[says("tool", "12")] * 2],
     [says("system", "Alone.")],
-    [QUESTION, says("system", "Late.")],
 ]
 
 FEATURES = [

@@ -57,6 +57,9 @@ FakeDevice::FakeDevice(const StepLimits& limits, int blocks)
 StepOutcome FakeDevice::run(const StepPlan& plan) {
   std::vector<std::byte> descriptor(limits_.descriptor_bytes());
   plan.descriptor.write(descriptor);
+  for (const auto [from, to] : plan.copies) {
+    std::copy_n(&arena_.at(from * kPageTokens), kPageTokens, &arena_.at(to * kPageTokens));
+  }
   const StepShape& shape = plan.descriptor.shape();
   std::vector<RowInfo> rows(shape.rows);
   std::vector<SeqInfo> seqs(shape.seqs);

@@ -24,6 +24,7 @@ struct Coverage {
   uint64_t cancels = 0;
   uint64_t dropped_draws = 0;
   uint64_t replays = 0;
+  uint64_t forks = 0;
 };
 
 class Simulation {
@@ -98,8 +99,13 @@ class Simulation {
       }
     }
     spec.settings = {.key = spec.id, .prompt_logprobs = one_in(2) ? 0 : kNoLogprobs};
-    clients_[spec.id] = {.spec = spec};
-    scheduler_.add(spec);
+    const int twins = spec.settings.prompt_logprobs == kNoLogprobs && one_in(3) ? between(1, 4) : 0;
+    spec.family = twins > 0 ? spec.id : 0;
+    for (int i = 0; i <= twins; ++i) {
+      if (i > 0) spec.settings.key = spec.id = ++last_id_;
+      clients_[spec.id] = {.spec = spec};
+      scheduler_.add(spec);
+    }
   }
 
   void cancel() {
@@ -118,6 +124,7 @@ class Simulation {
     EXPECT_LE(shape.seqs, limits_.seqs);
     EXPECT_LE(shape.generating_rows, limits_.generating_rows);
     if (shape.generating_rows > shape.generating_seqs) ++coverage_.replays;
+    if (!step.plan.copies.empty()) ++coverage_.forks;
     step.outcome = device_.run(step.plan);
     in_flight_.push_back(std::move(step));
     expect_one_user_of_each_block();
@@ -175,7 +182,7 @@ TEST(Simulation, EveryRequestGetsWhatItWouldGetAlone) {
     Simulation(seed, coverage).run();
   }
   for (const uint64_t count : {coverage.finished, coverage.preemptions, coverage.cancels,
-                               coverage.dropped_draws, coverage.replays}) {
+                               coverage.dropped_draws, coverage.replays, coverage.forks}) {
     EXPECT_GT(count, kSeeds / 2);
   }
 }

@@ -36,7 +36,9 @@ class CpuBackend final : public Backend {
   void gated_delta(const GatedDeltaArgs& args) override { cpu::gated_delta(context_, args); }
   void route(const RouteArgs& args) override { cpu::route(context_, args); }
   void experts(const ExpertsArgs& args) override { cpu::experts(context_, args); }
+  void steer(const SteerArgs& args) override { cpu::steer(context_, args); }
   void sample(const SampleArgs& args) override { cpu::sample(context_, args); }
+  void filter(const FilterArgs& args) override { cpu::filter(context_, args); }
   void score(const ScoreArgs& args) override { cpu::score(context_, args); }
   void norm_linear(const NormLinearArgs& args) override { cpu::norm_linear(context_, args); }
 

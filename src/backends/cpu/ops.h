@@ -15,7 +15,9 @@ void attention(const Context& context, const AttentionArgs& args);
 void gated_delta(const Context& context, const GatedDeltaArgs& args);
 void route(const Context& context, const RouteArgs& args);
 void experts(const Context& context, const ExpertsArgs& args);
+void steer(const Context& context, const SteerArgs& args);
 void sample(const Context& context, const SampleArgs& args);
+void filter(const Context& context, const FilterArgs& args);
 void score(const Context& context, const ScoreArgs& args);
 
 }  // namespace plait::cpu

@@ -82,6 +82,22 @@ class Draw {
     return winner.token;
   }
 
+  // All that the filters keep. Only logprobs of the filtered logits need this, and its sort.
+  std::span<Candidate> kept(const float* logits, int vocabulary, Candidate* memory) const {
+    const bool has_top_k = settings_.top_k > 0 && settings_.top_k < vocabulary;
+    std::span kept =
+        first_tokens(logits, vocabulary, has_top_k ? settings_.top_k : vocabulary, memory);
+    kept = keep_if(kept, [&](const Candidate& c) { return std::exp(z(c)) >= settings_.min_p; });
+    if (settings_.top_p >= 1) return kept;
+    std::sort(kept.begin(), kept.end(), kBefore);
+    const double limit = static_cast<double>(settings_.top_p) * static_cast<double>(mass(kept));
+    size_t count = 0;
+    for (uint64_t before = 0; count < kept.size() && static_cast<double>(before) < limit; ++count) {
+      before += mass(kept.subspan(count, 1));
+    }
+    return kept.first(count);
+  }
+
  private:
   float z(const Candidate& c) const {
     return c.logit == first_.logit ? 0 : (c.logit - first_.logit) / settings_.temperature;
@@ -118,18 +134,22 @@ class Draw {
 };
 
 void score_row(const Kernels& kernels, const float* logits, int vocabulary, int token,
-               int top_count, TokenScore& score) {
+               int top_count, const int32_t* listed, bool as_logits, TokenScore& score) {
   const float peak = candidate(logits, kernels.argmax(logits, vocabulary)).logit;
   const double log_total = std::log(kernels.sum_exp(logits, vocabulary, peak));
   const auto logprob = [&](const Candidate& c) {
     const double gap = c.logit == peak ? 0 : double{c.logit} - peak;  // The peak may be infinite.
-    return TokenLogprob{c.token, static_cast<float>(gap - log_total)};
+    return TokenLogprob{c.token, as_logits ? c.logit : static_cast<float>(gap - log_total)};
   };
   const Candidate actual = candidate(logits, token);
   score.actual = logprob(actual);
   score.rank = 1 + static_cast<int32_t>(std::count_if(logits, logits + vocabulary,
                                                       [&](float x) { return x > actual.logit; }));
   score.top_count = std::min({top_count, vocabulary, kMaxTopLogprobs});
+  if (listed != nullptr) {
+    for (int i = 0; i < score.top_count; ++i) score.top[i] = logprob(candidate(logits, listed[i]));
+    return;
+  }
   std::array<Candidate, kMaxTopLogprobs> memory;
   const std::span top = first_tokens(logits, vocabulary, score.top_count, memory.data());
   std::sort_heap(top.begin(), top.end(), kBefore);
@@ -158,6 +178,24 @@ void sample(const Context& context, const SampleArgs& args) {
   });
 }
 
+void filter(const Context& context, const FilterArgs& args) {
+  const int vocabulary = args.logits.cols;
+  auto scope = context.scratch.scope();
+  const PerThread<Candidate> memory(context, scope, vocabulary);
+  if (context.scratch.measuring()) return;
+  const Batch& batch = *args.batch;
+  context.pool.run(batch.shape.samples, [&](int i, int thread) {
+    const RowInfo& row = batch.rows[batch.sample_rows[i]];
+    if (row.slot == kPaddingSlot || batch.slots.settings[row.slot].temperature == 0) return;
+    const SamplerSettings& settings = batch.slots.settings[row.slot];
+    auto* logits = args.logits.row<float>(i);
+    const Draw draw(settings, 0, candidate(logits, context.kernels.argmax(logits, vocabulary)));
+    const std::span kept = draw.kept(logits, vocabulary, memory[thread]);
+    std::fill_n(logits, vocabulary, -INFINITY);
+    for (const Candidate& c : kept) logits[c.token] = c.logit / settings.temperature;
+  });
+}
+
 void score(const Context& context, const ScoreArgs& args) {
   if (context.scratch.measuring()) return;
   const Batch& batch = *args.batch;
@@ -169,7 +207,9 @@ void score(const Context& context, const ScoreArgs& args) {
     const int top_count = prompt ? settings.prompt_logprobs : settings.logprobs;
     if (top_count == kNoLogprobs) return;
     score_row(context.kernels, args.logits.row<float>(i), args.logits.cols,
-              batch.slots.token(row.slot, row.position + 1), top_count, args.scores[i]);
+              batch.slots.token(row.slot, row.position + 1), top_count,
+              !prompt && settings.lists != 0 ? settings.listed : nullptr, args.as_logits,
+              args.scores[i]);
   });
 }
 

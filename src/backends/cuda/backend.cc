@@ -33,7 +33,9 @@ class CudaBackend final : public Backend {
   void gated_delta(const GatedDeltaArgs& args) override { cuda::gated_delta(queue_, args); }
   void route(const RouteArgs& args) override { cuda::route(queue_, args); }
   void experts(const ExpertsArgs& args) override { cuda::experts(queue_, args); }
+  void steer(const SteerArgs& args) override { cuda::steer(queue_, args); }
   void sample(const SampleArgs& args) override { cuda::sample(queue_, args); }
+  void filter(const FilterArgs& args) override { cuda::filter(queue_, args); }
   void score(const ScoreArgs& args) override { cuda::score(queue_, args); }
   void norm_linear(const NormLinearArgs& args) override { cuda::norm_linear(queue_, args); }
   void mlp(const MlpArgs& args) override { cuda::mlp(queue_, args); }

@@ -18,7 +18,9 @@ void experts(Queue& queue, const ExpertsArgs& args);
 void moe(Queue& queue, const MoeArgs& args);
 void attention(Queue& queue, const AttentionArgs& args);
 void gated_delta(Queue& queue, const GatedDeltaArgs& args);
+void steer(Queue& queue, const SteerArgs& args);
 void sample(Queue& queue, const SampleArgs& args);
+void filter(Queue& queue, const FilterArgs& args);
 void score(Queue& queue, const ScoreArgs& args);
 
 }  // namespace plait::cuda

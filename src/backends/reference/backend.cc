@@ -36,7 +36,9 @@ class ReferenceBackend final : public Backend {
   void gated_delta(const GatedDeltaArgs& args) override { run(reference::gated_delta, args); }
   void route(const RouteArgs& args) override { run(reference::route, args); }
   void experts(const ExpertsArgs& args) override { run(reference::experts, args); }
+  void steer(const SteerArgs& args) override { run(reference::steer, args); }
   void sample(const SampleArgs& args) override { run(reference::sample, args); }
+  void filter(const FilterArgs& args) override { run(reference::filter, args); }
   void score(const ScoreArgs& args) override { run(reference::score, args); }
 
  private:

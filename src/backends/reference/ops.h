@@ -13,7 +13,9 @@ void attention(const AttentionArgs& args);
 void gated_delta(const GatedDeltaArgs& args);
 void route(const RouteArgs& args);
 void experts(const ExpertsArgs& args);
+void steer(const SteerArgs& args);
 void sample(const SampleArgs& args);
+void filter(const FilterArgs& args);
 void score(const ScoreArgs& args);
 
 // `attention`, with outputs for the chosen rows alone, so that long contexts can be judged.

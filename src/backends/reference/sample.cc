@@ -1,12 +1,14 @@
+#include <map>
+
 #include "backends/reference/ops.h"
 #include "backends/reference/ranking.h"
 
 namespace plait::reference {
 namespace {
 
-int draw(const Ranking& ranking, const SamplerSettings& settings, int position) {
+// For a temperature above 0.
+std::span<const int> kept_tokens(const Ranking& ranking, const SamplerSettings& settings) {
   const std::vector<int>& order = ranking.order();
-  if (settings.temperature == 0) return order[0];
   const auto z = [&](int token) { return ranking.gap(token) / settings.temperature; };
   const auto mass = [&](int token) { return static_cast<uint64_t>(std::exp(z(token)) * kMassOne); };
 
@@ -23,11 +25,16 @@ int draw(const Ranking& ranking, const SamplerSettings& settings, int position) 
     while (nucleus < kept && static_cast<double>(before) < limit) before += mass(order[nucleus++]);
     kept = nucleus;
   }
+  return std::span(order).first(kept);
+}
 
+int draw(const Ranking& ranking, const SamplerSettings& settings, int position) {
+  if (settings.temperature == 0) return ranking.order()[0];
   const auto merit = [&](int token) {
-    return std::pair(z(token) + gumbel_noise(settings.key, position, token), -token);
+    const double z = ranking.gap(token) / settings.temperature;
+    return std::pair(z + gumbel_noise(settings.key, position, token), -token);
   };
-  return std::ranges::max(std::span(order).first(kept), {}, merit);
+  return std::ranges::max(kept_tokens(ranking, settings), {}, merit);
 }
 
 }  // namespace
@@ -40,6 +47,46 @@ void sample(const SampleArgs& args) {
     const int position = row.position + 1;
     args.tokens[i] = batch.slots.token(row.slot, position) =
         draw(Ranking(read_row(args.logits, i)), batch.slots.settings[row.slot], position);
+  });
+}
+
+void filter(const FilterArgs& args) {
+  const Batch& batch = *args.batch;
+  for_each_index(batch.shape.samples, [&](int i) {
+    const RowInfo& row = batch.rows[batch.sample_rows[i]];
+    if (row.slot == kPaddingSlot || batch.slots.settings[row.slot].temperature == 0) return;
+    const SamplerSettings& settings = batch.slots.settings[row.slot];
+    const Ranking ranking(read_row(args.logits, i));
+    Vector out(args.logits.cols, -INFINITY);
+    for (const int token : kept_tokens(ranking, settings))
+      out[token] = ranking.logit(token) / settings.temperature;
+    write_row(args.logits, i, out);
+  });
+}
+
+void steer(const SteerArgs& args) {
+  const Batch& batch = *args.batch;
+  for_each_index(batch.shape.samples, [&](int i) {
+    const RowInfo& row = batch.rows[batch.sample_rows[i]];
+    if (row.slot == kPaddingSlot) return;
+    const auto [steering, biases, mask] = args.table[i];
+    Vector logits = read_row(args.logits, i);
+    for (size_t token = 0; token < logits.size() && steering.mask != MaskKind::kNone; ++token) {
+      if ((mask[token / 32] >> token % 32 & 1) == 0) logits[token] = -INFINITY;
+    }
+    if (steering.mask == MaskKind::kGrammar) write_row(args.logits, i, logits);
+    for (int j = 0; j < steering.bias_count; ++j) logits[biases[j].token] += biases[j].bias;
+    std::map<int32_t, int> times_generated;
+    for (int position = 0; position <= row.position; ++position) {
+      times_generated[batch.slots.token(row.slot, position)] +=
+          position >= steering.prompt_length ? 1 : 0;
+    }
+    for (const auto [token, times] : times_generated) {
+      double& logit = logits[token];
+      logit = logit > 0 ? logit / steering.repetition : logit * steering.repetition;
+      logit -= double{steering.frequency} * times + (times > 0 ? steering.presence : 0);
+    }
+    write_row(args.out, i, logits);
   });
 }
 
@@ -56,7 +103,9 @@ void score(const ScoreArgs& args) {
     const Ranking ranking(read_row(args.logits, i));
     const double log_total = std::log(ranking.exp_sum(args.logits.cols));
     const auto entry = [&](int token) {
-      return TokenLogprob{token, static_cast<float>(ranking.gap(token) - log_total)};
+      return TokenLogprob{token,
+                          static_cast<float>(args.as_logits ? ranking.logit(token)
+                                                            : ranking.gap(token) - log_total)};
     };
     const int actual = batch.slots.token(row.slot, row.position + 1);
     TokenScore& result = args.scores[i];
@@ -66,7 +115,8 @@ void score(const ScoreArgs& args) {
       if (ranking.logit(token) > ranking.logit(actual)) ++result.rank;
     }
     result.top_count = std::min(wanted, args.logits.cols);
-    for (int j = 0; j < result.top_count; ++j) result.top[j] = entry(ranking.order()[j]);
+    const int32_t* top = !prompt && settings.lists != 0 ? settings.listed : ranking.order().data();
+    for (int j = 0; j < result.top_count; ++j) result.top[j] = entry(top[j]);
   });
 }
 

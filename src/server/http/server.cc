@@ -59,7 +59,10 @@ Response failure_of(Service& service, const std::exception& error) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Socket socket, Shared& shared)
-      : socket_(std::move(socket)), timer_(socket_.get_executor()), shared_(shared) {}
+      : socket_(std::move(socket)),
+        timer_(socket_.get_executor()),
+        comment_timer_(socket_.get_executor()),
+        shared_(shared) {}
 
   void start() {
     ErrorCode ignored;
@@ -187,6 +190,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
     state_ = State::kResponding;
     response_ = std::move(response);
     pump();
+    if (shared_.options.keep_alive_seconds > 0) watch_silence();
+  }
+
+  void watch_silence() {
+    if (state_ != State::kResponding || !response_.streamed) return;
+    const std::chrono::duration<double> interval(shared_.options.keep_alive_seconds);
+    comment_timer_.expires_after(std::chrono::duration_cast<Clock::duration>(interval));
+    comment_timer_.async_wait(
+        [self = shared_from_this(), before = last_progress_](ErrorCode cancelled) {
+          if (cancelled || self->state_ != State::kResponding) return;
+          if (self->last_progress_ == before && self->sending_.empty() && !self->produced_all_) {
+            self->response_.body = ": keep-alive\n\n";
+            self->pump();
+          }
+          self->watch_silence();
+        });
   }
 
   // Moves what the producer has ready to the socket.
@@ -251,6 +270,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void end_exchange() {
     --shared_.in_flight;
+    comment_timer_.cancel();
     response_ = {};
     last_progress_ = Clock::now();
     state_ = keep_alive_ ? State::kReading : State::kLingering;
@@ -266,7 +286,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (self->state_ == State::kClosed) return;
       const bool clients_turn = !self->in_exchange() || !self->sending_.empty();
       const bool idle = Clock::now() - self->last_progress_ > self->shared_.options.idle_timeout;
-      clients_turn&& idle ? self->close() : self->watch_idleness();
+      if (clients_turn && idle) return self->close();
+      self->watch_idleness();
     });
   }
 
@@ -277,12 +298,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     ErrorCode ignored;
     std::ignore = socket_.close(ignored);
     timer_.cancel();
+    comment_timer_.cancel();
   }
 
   bool in_exchange() const { return state_ == State::kHandling || state_ == State::kResponding; }
 
   Socket socket_;
   Timer timer_;
+  Timer comment_timer_;
   Shared& shared_;
   State state_ = State::kReading;
   Clock::time_point last_progress_ = Clock::now();

@@ -16,6 +16,8 @@ struct ServerOptions {
   size_t max_body_bytes = size_t{64} << 20;
   // For a client that sends nothing, or reads nothing. Waiting for a producer does not count.
   std::chrono::milliseconds idle_timeout = std::chrono::minutes(5);
+  // A stream that has been silent this long gets a comment, so that proxies keep it open. 0: never.
+  double keep_alive_seconds = 0;
 };
 
 class Server {

@@ -12,9 +12,11 @@ namespace {
 
 class ChatWriter : public Writer {
  public:
-  ChatWriter(const ServedModel& model, const ReplyOptions& options)
+  ChatWriter(const ServedModel& model, const ReplyOptions& options, int choices, bool named_call)
       : Writer(model, options, "chatcmpl-",
-               options.stream ? "chat.completion.chunk" : "chat.completion") {}
+               options.stream ? "chat.completion.chunk" : "chat.completion"),
+        calls_(choices),
+        named_call_(named_call) {}
 
   // The role waits for the first token, because load generators time the first chunk.
   std::string events(const Generation& generation, const ChoiceUpdate& update) override {
@@ -33,12 +35,40 @@ class ChatWriter : public Writer {
     if (generation.request().sampling.logprobs) {
       choice["logprobs"] = logprobs_.for_chat(update.scores);
     }
-    if (options_.stream) {
-      choice["delta"]["content"] = update.text;
-      return;
+    if (update.ending && update.ending->called && !named_call_)
+      choice["finish_reason"] = "tool_calls";
+    Json message = options_.stream
+                       ? Json::object()
+                       : Json{{"role", "assistant"}, {"content", nullptr}, {"reasoning", nullptr}};
+    const std::string content = join(update.parts, Part::kContent);
+    if (!content.empty() || update.parts.empty()) message["content"] = content;
+    // Clients know one name or the other.
+    if (const std::string reasoning = join(update.parts, Part::kReasoning); !reasoning.empty()) {
+      message["reasoning"] = reasoning;
+      message["reasoning_content"] = reasoning;
     }
-    choice["message"] = {{"role", "assistant"}, {"content", update.text}};
-    describe_prompt(generation, update, reply);
+    if (Json calls = describe_calls(update); !calls.empty())
+      message["tool_calls"] = std::move(calls);
+    choice[options_.stream ? "delta" : "message"] = std::move(message);
+    if (!options_.stream) describe_prompt(generation, update, reply);
+  }
+
+  Json describe_calls(const ChoiceUpdate& update) {
+    Json calls = Json::array();
+    int& count = calls_[update.choice];
+    for (const auto& [kind, text] : update.parts) {
+      if (kind != Part::kCall && kind != Part::kArguments) continue;
+      if (kind == Part::kCall) {
+        calls.push_back({{"id", "call_" + random_label()},
+                         {"type", "function"},
+                         {"function", {{"name", text}, {"arguments", ""}}}});
+        ++count;
+      } else {
+        (calls.empty() ? calls.emplace_back() : calls.back())["function"]["arguments"] = text;
+      }
+      if (options_.stream) calls.back()["index"] = count - 1;
+    }
+    return calls;
   }
 
   // Once, with whichever choice comes first.
@@ -50,6 +80,8 @@ class ChatWriter : public Writer {
     }
   }
 
+  std::vector<int> calls_;  // So far, for each choice.
+  const bool named_call_;
   bool prompt_described_ = false;
 };
 
@@ -58,18 +90,6 @@ std::optional<int> read_logprobs(Fields& fields, const ServedModel& model) {
   if (fields.boolean("logprobs").value_or(false)) return top;
   if (top > 0) throw RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs");
   return std::nullopt;
-}
-
-// A client that expects `tool_calls` would take a call's raw text for the answer.
-void refuse_tool_calls(Fields& fields, const Conversation& conversation) {
-  fields.boolean("parallel_tool_calls");
-  const Json* choice = fields.find("tool_choice");
-  if (choice && *choice == "none") return;
-  if (conversation.tools.is_null() && (!choice || *choice == "auto")) return;
-  throw RequestError(
-      "Parsing tool calls is not implemented in Plait. With `tool_choice` set to \"none\" the "
-      "model sees the tools, and any call that it makes comes back as text.",
-      "tool_choice");
 }
 
 }  // namespace
@@ -90,13 +110,15 @@ http::Response chat_completions(const ServedModel& model, const http::Request& r
   generation.max_tokens = fields.integer("max_tokens", 1);
   if (const auto limit = fields.integer("max_completion_tokens", 1)) generation.max_tokens = limit;
 
-  Conversation conversation = read_conversation(fields);
-  refuse_tool_calls(fields, conversation);
-  generation.prompts.push_back(encode_conversation(model, std::move(conversation)));
+  read_logprob_tokens(fields, model, generation.sampling);
+
+  Conversation conversation = read_conversation(fields, model);
+  auto writer = std::make_unique<ChatWriter>(model, options, generation.n,
+                                             conversation.tool_choice.mode == ToolChoice::kNamed);
+  prepare_answer(model, std::move(conversation), generation);
   truncate_prompts(fields, model, generation);
   fields.log_unread();
-  return start_reply(model, request, std::move(generation), options.stream,
-                     std::make_unique<ChatWriter>(model, options));
+  return start_reply(model, request, std::move(generation), options.stream, std::move(writer));
 }
 
 }  // namespace plait::openai

@@ -4,9 +4,11 @@
 #include <utility>
 #include <vector>
 
+#include "base/format.h"
 #include "base/json.h"
 #include "server/openai/routes.h"
 #include "server/openai/writer.h"
+#include "server/output_format.h"
 
 namespace plait::openai {
 namespace {
@@ -28,7 +30,8 @@ class CompletionWriter : public Writer {
     const GenerationRequest& request = generation.request();
     const std::vector<int32_t>& prompt = generation.prompt_of(update.choice);
     const bool echo = update.first && !echoes_.empty();
-    choice["text"] = echo ? echoes_[update.choice / request.n] + update.text : update.text;
+    choice["text"] =
+        (echo ? echoes_[update.choice / request.n] : "") + join(update.parts, Part::kContent);
 
     if (const auto top = request.sampling.logprobs) {
       Json& logprobs = choice["logprobs"] = LogprobFormat::empty_for_completion();
@@ -37,7 +40,7 @@ class CompletionWriter : public Writer {
         logprobs_.add_unscored(prompt.front(), offset, logprobs);
         logprobs_.add_for_completion(update.prompt_scores, *top, offset, logprobs);
       }
-      logprobs_.add_for_completion(update.scores, *top, offset, logprobs);
+      logprobs_.add_for_completion(update.scores, kMaxTopLogprobs, offset, logprobs);
     }
     if (!update.first) return;
     if (const auto top = options_.prompt_logprobs) {
@@ -49,28 +52,6 @@ class CompletionWriter : public Writer {
   std::vector<std::string> echoes_;
   std::vector<int64_t> offsets_;  // Characters so far, for each choice.
 };
-
-// Each is text or a list of ids.
-std::vector<const Json*> split_prompts(const Json& value) {
-  if (!value.is_array() || value.empty() || value.front().is_number()) return {&value};
-  std::vector<const Json*> prompts;
-  for (const Json& prompt : value) prompts.push_back(&prompt);
-  return prompts;
-}
-
-std::vector<int32_t> encode(const Json& prompt, const ServedModel& model, bool add_special_tokens) {
-  std::vector<int32_t> ids;
-  if (prompt.is_string()) {
-    ids = model.tokenizer_for("prompt").encode(prompt.get_ref<const std::string&>(),
-                                               add_special_tokens);
-  } else if (prompt.is_array()) {
-    ids = read_token_ids(prompt, "prompt", model.vocabulary);
-  } else {
-    reject_value("prompt", "text, token ids, or a list of either", prompt);
-  }
-  if (ids.empty()) reject_value("prompt", "at least one token long", prompt);
-  return ids;
-}
 
 }  // namespace
 
@@ -91,18 +72,23 @@ http::Response completions(const ServedModel& model, const http::Request& reques
   generation.max_tokens = fields.integer("max_tokens", echo || options.prompt_logprobs ? 0 : 1);
   if (!fields.mentions("max_tokens")) generation.default_max_tokens = kDefaultMaxTokens;
 
-  const bool add_special_tokens = fields.boolean("add_special_tokens").value_or(true);
-  const std::vector<const Json*> prompts = split_prompts(fields.required("prompt"));
-  for (const Json* prompt : prompts) {
-    generation.prompts.push_back(encode(*prompt, model, add_special_tokens));
+  read_logprob_tokens(fields, model, sampling);
+  for (const char* name : {"thinking_token_budget", "chat_template"}) {
+    if (fields.find(name))
+      throw RequestError(str("`{}` is only for chat. Leave it out.", name), name);
   }
-  const bool truncated = truncate_prompts(fields, model, generation);
+  Json format = read_structured_outputs(fields);
+  read_response_format(fields.find("response_format"), "response_format", format);
+  constrain(model, format, generation);
 
-  std::vector<std::string> echoes(echo ? prompts.size() : 0);
+  generation.prompts = read_prompts(fields, "prompt", model);
+  const bool truncated = truncate_prompts(fields, model, generation);
+  const Json& given = fields.required("prompt");
+  std::vector<std::string> echoes(echo ? generation.prompts.size() : 0);
   for (size_t i = 0; i < echoes.size() && model.tokenizer; ++i) {
-    echoes[i] = prompts[i]->is_string() && !truncated
-                    ? prompts[i]->get<std::string>()
-                    : model.tokenizer->decode(generation.prompts[i]);
+    const Json& prompt = given.is_array() ? given[i] : given;
+    echoes[i] = prompt.is_string() && !truncated ? prompt.get<std::string>()
+                                                 : model.tokenizer->decode(generation.prompts[i]);
   }
   fields.log_unread();
   auto writer = std::make_unique<CompletionWriter>(model, options, generation, std::move(echoes));

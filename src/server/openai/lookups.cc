@@ -15,7 +15,7 @@ std::vector<int32_t> encode(Fields& fields, const ServedModel& model) {
   if (prompt.has_value() == (fields.find("messages") != nullptr)) {
     throw RequestError("Give either `prompt` or `messages`.", "prompt");
   }
-  if (!prompt) return encode_conversation(model, read_conversation(fields));
+  if (!prompt) return encode_conversation(model, read_conversation(fields, model));
   const bool add_special_tokens = fields.boolean("add_special_tokens").value_or(true);
   return model.tokenizer_for("prompt").encode(*prompt, add_special_tokens);
 }
@@ -41,7 +41,7 @@ http::Response models(const ServedModel& model, const http::Request&) {
 http::Response tokenize(const ServedModel& model, const http::Request& request) {
   const Json body = parse_body(request.body);
   Fields fields(body);
-  check_model(fields, model);
+  check_model(fields, model, std::nullopt);
   refuse_unimplemented(fields);
   const std::vector<int32_t> tokens = encode(fields, model);
   Json strings;
@@ -59,7 +59,7 @@ http::Response tokenize(const ServedModel& model, const http::Request& request) 
 http::Response detokenize(const ServedModel& model, const http::Request& request) {
   const Json body = parse_body(request.body);
   Fields fields(body);
-  check_model(fields, model);
+  check_model(fields, model, std::nullopt);
   const Tokenizer& tokenizer = model.tokenizer_for("tokens");
   const auto tokens = read_token_ids(fields.required("tokens"), "tokens", model.vocabulary);
   fields.log_unread();

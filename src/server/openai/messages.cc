@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/format.h"
+#include "server/output_format.h"
 
 namespace plait::openai {
 namespace {
@@ -15,7 +16,7 @@ Json read_part(const Json& value, const std::string& path) {
   } else {
     Fields part(value, path);
     const std::string type = part.required_text("type");
-    if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
+    if (type != "text" && !type.ends_with("_text") && type != "refusal") {
       throw RequestError(
           str("`{}` has the type `{:.40}`, and Plait takes only text. Leave it out.", path, type),
           path);
@@ -25,39 +26,14 @@ Json read_part(const Json& value, const std::string& path) {
   return {{"type", "text"}, {"text", std::move(text)}};
 }
 
-Json read_content(const Json* value, const std::string& path) {
-  if (!value) return "";
-  if (value->is_string()) return *value;
-  if (!value->is_array()) reject_value(path, "a string or a list of parts", *value);
-  Json parts = Json::array();
-  for (const Json& part : *value)
-    parts.push_back(read_part(part, str("{}[{}]", path, parts.size())));
-  return parts;
-}
-
-// Templates iterate over the arguments. A call that was cut short stays in a client's history for
-// good, so text that is no object is wrapped rather than refused.
-Json read_arguments(const Json* value) {
-  if (!value || *value == "") return Json::object();
-  Json arguments = *value;
-  if (value->is_string()) {
-    try {
-      arguments = parse_json(value->get_ref<const std::string&>());
-    } catch (const Error&) {
-      return {{"arguments", *value}};
-    }
-  }
-  if (arguments.is_object()) return arguments;
-  return arguments.empty() ? Json::object() : Json{{"arguments", *value}};
-}
-
 Json read_tool_calls(const Json& value, const std::string& path) {
   Json calls = Json::array();
   for (const Json& given : value) {
     Fields call(given, str("{}[{}]", path, calls.size()));
     Fields function(call.required("function"), call.path_of("function"));
     function.required_text("name");
-    calls.emplace_back(given)["function"]["arguments"] = read_arguments(function.find("arguments"));
+    calls.emplace_back(given)["function"]["arguments"] =
+        arguments_for_template(function.find("arguments"));
   }
   return calls;
 }
@@ -94,30 +70,51 @@ Json read_tools(Fields& fields) {
   return *tools;
 }
 
-Json read_template_kwargs(Fields& fields) {
-  const Json* given = fields.object("chat_template_kwargs");
-  Json kwargs = given ? *given : Json::object();
-  const auto effort = fields.one_of("reasoning_effort",
-                                    {"none", "minimal", "low", "medium", "high", "xhigh", "max"});
-  if (effort) {
-    kwargs["reasoning_effort"] = *effort;
-    kwargs.emplace("enable_thinking", effort != "none");
-  }
-  return kwargs;
-}
-
 }  // namespace
 
-Conversation read_conversation(Fields& fields) {
+Json read_content(const Json* value, const std::string& path) {
+  if (!value) return "";
+  if (value->is_string()) return *value;
+  if (!value->is_array()) reject_value(path, "a string or a list of parts", *value);
+  Json parts = Json::array();
+  for (const Json& part : *value)
+    parts.push_back(read_part(part, str("{}[{}]", path, parts.size())));
+  return parts;
+}
+
+ToolChoice read_tool_choice(Fields& fields) {
+  ToolChoice choice{.parallel = fields.boolean("parallel_tool_calls").value_or(true)};
+  const Json* value = fields.find("tool_choice");
+  if (value && value->is_object()) {
+    // The name is one level deeper in Chat Completions than in Responses.
+    Fields given(*value, "tool_choice");
+    given.one_of("type", {"function", "custom"});
+    const Json* function = given.object("function");
+    choice.mode = ToolChoice::kNamed;
+    choice.name =
+        (function ? Fields(*function, "tool_choice.function") : given).required_text("name");
+  } else if (const auto mode = fields.one_of("tool_choice", {"auto", "none", "required"});
+             mode && mode != "auto") {
+    choice.mode = mode == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
+  }
+  return choice;
+}
+
+Conversation read_conversation(Fields& fields, const ServedModel& model) {
   const Json& messages = fields.required("messages");
   if (!messages.is_array() || messages.empty()) {
     reject_value("messages", "a list of at least one message", messages);
   }
-  Conversation conversation{
-      .tools = read_tools(fields),
-      .template_kwargs = read_template_kwargs(fields),
-      .continue_final_message = fields.boolean("continue_final_message").value_or(false),
-      .add_special_tokens = fields.boolean("add_special_tokens").value_or(false)};
+  Conversation conversation = start_conversation(fields, model);
+  conversation.tools = read_tools(fields);
+  conversation.tool_choice = read_tool_choice(fields);
+  conversation.chat_template = fields.text("chat_template");
+  if (const auto effort = fields.one_of("reasoning_effort", kEfforts))
+    conversation.set_effort(*effort);
+  read_response_format(fields.find("response_format"), "response_format",
+                       conversation.answer_format);
+  conversation.add_special_tokens = fields.boolean("add_special_tokens").value_or(false);
+  conversation.continue_final_message = fields.boolean("continue_final_message").value_or(false);
   conversation.add_generation_prompt =
       fields.boolean("add_generation_prompt").value_or(!conversation.continue_final_message);
   if (conversation.add_generation_prompt && conversation.continue_final_message) {

@@ -1,12 +1,16 @@
-// OpenAI's messages and tools, as a conversation.
+// From a Chat Completions request to a conversation. Each function throws RequestError.
 #pragma once
 
+#include <string>
+
 #include "server/conversation.h"
-#include "server/fields.h"
 
 namespace plait::openai {
 
-// `messages`, `tools`, and the fields that steer the template. Throws RequestError.
-Conversation read_conversation(Fields& fields);
+Conversation read_conversation(Fields& fields, const ServedModel& model);
+
+// These two serve the Responses API as well.
+Json read_content(const Json* value, const std::string& path);
+ToolChoice read_tool_choice(Fields& fields);
 
 }  // namespace plait::openai

@@ -11,6 +11,10 @@ namespace plait::openai {
 
 http::Response chat_completions(const ServedModel& model, const http::Request& request);
 http::Response completions(const ServedModel& model, const http::Request& request);
+http::Response responses(const ServedModel& model, const http::Request& request);
+http::Response embeddings(const ServedModel& model, const http::Request& request);
+http::Response score(const ServedModel& model, const http::Request& request);
+http::Response rerank(const ServedModel& model, const http::Request& request);
 http::Response models(const ServedModel& model, const http::Request& request);
 http::Response tokenize(const ServedModel& model, const http::Request& request);
 http::Response detokenize(const ServedModel& model, const http::Request& request);

@@ -13,13 +13,8 @@ constexpr std::string_view kDone = "[DONE]";
 
 std::string event(std::string_view data) { return std::string("data: ").append(data) + "\n\n"; }
 
-Json usage_json(Usage usage) {
-  return {{"prompt_tokens", usage.prompt_tokens},
-          {"completion_tokens", usage.completion_tokens},
-          {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
-}
-
 std::string_view error_type(int status) {
+  if (status == 401) return "AuthenticationError";
   if (status == 404) return "NotFoundError";
   if (status == 503) return "ServiceUnavailableError";
   return status < 500 ? "BadRequestError" : "InternalServerError";
@@ -41,15 +36,26 @@ Writer::Writer(const ServedModel& model, ReplyOptions options, std::string_view 
       logprobs_(model.tokenizer ? &*model.tokenizer : nullptr, options_.tokens_as_ids),
       id_(std::string(id_prefix) + options_.label),
       object_(object),
-      model_name_(model.names.front()),
+      model_(model),
       created_(std::time(nullptr)) {}
+
+Json Writer::usage_json(Usage usage) const {
+  Json json = {{"prompt_tokens", usage.prompt_tokens},
+               {"completion_tokens", usage.completion_tokens},
+               {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
+  if (model_.reasoning_format != ReasoningFormat::kNone)
+    json["completion_tokens_details"]["reasoning_tokens"] = usage.reasoning_tokens;
+  if (model_.options.enable_prompt_tokens_details)
+    json["prompt_tokens_details"]["cached_tokens"] = 0;
+  return json;
+}
 
 Json Writer::envelope() const {
   Json reply;
   reply["id"] = id_;
   reply["object"] = object_;
   reply["created"] = created_;
-  reply["model"] = model_name_;
+  reply["model"] = model_.names.front();
   reply["choices"] = Json::array();
   return reply;
 }

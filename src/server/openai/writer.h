@@ -39,11 +39,12 @@ class Writer : public ReplyWriter {
   const LogprobFormat logprobs_;
 
  private:
+  Json usage_json(Usage usage) const;
   Json render(const Generation& generation, const ChoiceUpdate& update, Json& reply);
 
   const std::string id_;
   const std::string_view object_;
-  const std::string& model_name_;
+  const ServedModel& model_;
   const int64_t created_;
 };
 

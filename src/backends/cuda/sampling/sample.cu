@@ -44,9 +44,25 @@ __global__ void __launch_bounds__(kLeaderWarps* kWarpSize) leaders_kernel(const 
   if (lane < kGroupsPerWarp && first + lane < row.groups) row.leaders[first + lane] = own;
 }
 
+// The part of SamplerSettings that a draw keeps in registers.
+struct Filters {
+  uint64_t key;
+  float temperature;
+  int top_k;
+  float top_p;
+  float min_p;
+
+  __device__ Filters(const SamplerSettings& all)
+      : key(all.key),
+        temperature(all.temperature),
+        top_k(all.top_k),
+        top_p(all.top_p),
+        min_p(all.min_p) {}
+};
+
 // The contract's arithmetic for one draw.
 struct Draw {
-  SamplerSettings settings;
+  Filters settings;
   int position;
   float best;
 
@@ -144,8 +160,7 @@ __device__ int draw_widely(Search& search, const Row& row, const Draw& draw, int
 }
 
 // The result is that of the first warp.
-__device__ int draw_token(Search& search, const Row& row, const SamplerSettings& settings,
-                          int position) {
+__device__ int draw_token(Search& search, const Row& row, const Filters& settings, int position) {
   if (settings.temperature == 0) return token_of(search.first_key(row));
 
   const int top_k = settings.top_k > 0 ? min(settings.top_k, row.vocabulary) : row.vocabulary;
@@ -164,26 +179,59 @@ __global__ void __launch_bounds__(kSearchThreads, 2) draw_kernel(const SamplePar
   allow_next();
   const RowInfo info = p.batch_rows[p.sample_rows[blockIdx.x]];
   if (info.slot == kPaddingSlot) return wait_for_previous();
-  const SamplerSettings settings = p.slots.settings[info.slot];
+  const Filters settings = p.slots.settings[info.slot];
   wait_for_previous();
   const int token = draw_token(search, p.rows[blockIdx.x], settings, info.position + 1);
   if (threadIdx.x == 0) p.tokens[blockIdx.x] = p.slots.token(info.slot, info.position + 1) = token;
+}
+
+__global__ void __launch_bounds__(kSearchThreads, 2) filter_kernel(const SampleParams p) {
+  __shared__ Search search;
+  allow_next();
+  wait_for_previous();
+  const int slot = p.batch_rows[p.sample_rows[blockIdx.x]].slot;
+  if (slot == kPaddingSlot || p.slots.settings[slot].temperature == 0) return;
+  const Row row = p.rows[blockIdx.x];
+  const Draw draw{p.slots.settings[slot], 0, logit_of(search.first_key(row))};
+  Key floor = key_of(-INFINITY, row.vocabulary - 1);
+  if (draw.settings.top_k > 0) floor = search.cut_by_count(row, floor, draw.settings.top_k);
+  if (draw.settings.top_p < 1) {
+    Weight own = 0;
+    search.for_each(row, floor, [&](Key, float logit) { own += draw.mass(logit); });
+    const Weight limit = draw.mass_limit(search.sum(own).total);
+    floor = search.cut(row, floor, limit, [&](float logit) { return draw.mass(logit); });
+  }
+  __syncthreads();
+  auto* logits = const_cast<float*>(row.logits);
+  for (int token = threadIdx.x; token < row.vocabulary; token += kSearchThreads) {
+    const float logit = canonical(logits[token]);
+    const bool kept = key_of(logit, token) >= floor && draw.passes_min_p(draw.z(logit));
+    logits[token] = kept ? logit / draw.settings.temperature : -INFINITY;
+  }
+}
+
+// Finds the leaders, and then runs `kernel` with a block for each row.
+void launch(Queue& queue, void (*kernel)(SampleParams), const Batch& batch, const Tensor& logits,
+            int32_t* tokens) {
+  const int samples = batch.shape.samples;
+  if (samples == 0) return;
+  auto scratch = queue.scratch().scope();
+  const Rows rows = take_rows(scratch, logits);
+  const dim3 grid(ceil_div(rows.first.groups, kLeaderWarps * kGroupsPerWarp), samples);
+  queue.launch(leaders_kernel, {.grid = grid, .threads = kLeaderWarps * kWarpSize}, rows);
+  queue.launch(kernel, {.grid = dim3(samples), .threads = kSearchThreads},
+               SampleParams{rows, batch.sample_rows, batch.rows, batch.slots, tokens});
 }
 
 }  // namespace
 }  // namespace sampling
 
 void sample(Queue& queue, const SampleArgs& args) {
-  using namespace sampling;
-  const Batch& batch = *args.batch;
-  const int samples = batch.shape.samples;
-  if (samples == 0) return;
-  auto scratch = queue.scratch().scope();
-  const Rows rows = take_rows(scratch, args.logits);
-  const dim3 grid(ceil_div(rows.first.groups, kLeaderWarps * kGroupsPerWarp), samples);
-  queue.launch(leaders_kernel, {.grid = grid, .threads = kLeaderWarps * kWarpSize}, rows);
-  queue.launch(draw_kernel, {.grid = dim3(samples), .threads = kSearchThreads},
-               SampleParams{rows, batch.sample_rows, batch.rows, batch.slots, args.tokens});
+  sampling::launch(queue, sampling::draw_kernel, *args.batch, args.logits, args.tokens);
+}
+
+void filter(Queue& queue, const FilterArgs& args) {
+  sampling::launch(queue, sampling::filter_kernel, *args.batch, args.logits, nullptr);
 }
 
 }  // namespace plait::cuda

@@ -1,7 +1,6 @@
 // Log-probabilities. Contract: ops/sample.h.
 // Work      A block for each row, which ends at once unless its slot asks. One pass finds the sum
-// of
-//           exponentials, the rank and the leaders; the best tokens are then found from those.
+//           of exponentials, the rank and the leaders; the best tokens are then found from those.
 // Order     A thread sums its tokens ascending, then lanes and warps combine in a fixed order.
 // Roofline  Memory: one read of the rows that ask.
 #include "backends/cuda/kernels.h"
@@ -20,6 +19,7 @@ struct ScoreParams {
   SlotTables slots;
   int first_prompt_row;
   TokenScore* scores;
+  bool as_logits;
 };
 
 // Σ exp(logit − best) over some tokens.
@@ -92,10 +92,14 @@ __global__ void __launch_bounds__(kSearchThreads, 2) score_kernel(const ScorePar
   if (lane == 0) of_warps[warp] = own;
   const int rank = 1 + static_cast<int>(search.sum(larger).total);
   const ExpSum all = of_warps[lane % kSearchWarps].over_lanes<kSearchWarps>();
-  const auto logprob = [&](float logit) { return below_best(logit, all.best) - logf(all.sum); };
+  const auto logprob = [&](float logit) {
+    return p.as_logits ? logit : below_best(logit, all.best) - logf(all.sum);
+  };
 
   const int count = min(min(asked, kMaxTopLogprobs), row.vocabulary);
-  if (count > 0) search.list_first(row, count);
+  const SamplerSettings& settings = p.slots.settings[info.slot];
+  const bool lists = !prompt && settings.lists != 0;
+  if (count > 0 && !lists) search.list_first(row, count);
   TokenScore& score = p.scores[blockIdx.x];
   if (threadIdx.x == 0) {
     score.actual = {token, logprob(actual)};
@@ -103,7 +107,9 @@ __global__ void __launch_bounds__(kSearchThreads, 2) score_kernel(const ScorePar
     score.top_count = count;
   }
   if (threadIdx.x < count) {
-    const Key key = search.listed[threadIdx.x];
+    const int listed = lists ? settings.listed[threadIdx.x] : 0;
+    const Key key =
+        lists ? key_of(canonical(row.logits[listed]), listed) : search.listed[threadIdx.x];
     score.top[threadIdx.x] = {token_of(key), logprob(logit_of(key))};
   }
 }
@@ -118,7 +124,7 @@ void score(Queue& queue, const ScoreArgs& args) {
   auto scratch = queue.scratch().scope();
   queue.launch(score_kernel, {.grid = dim3(args.logits.rows), .threads = kSearchThreads},
                ScoreParams{take_rows(scratch, args.logits), batch.sample_rows, batch.rows,
-                           batch.slots, args.first_prompt_row, args.scores});
+                           batch.slots, args.first_prompt_row, args.scores, args.as_logits});
 }
 
 }  // namespace plait::cuda

@@ -1,0 +1,54 @@
+// Grammars that bound a model's output, on XGrammar. This is the one place that includes it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/json_fwd.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace plait {
+
+// Compiled, and immutable.
+struct Grammar;
+
+// Any thread may use it. Results are cached.
+class GrammarCompiler {
+ public:
+  GrammarCompiler(Tokenizer tokenizer, int vocabulary);
+  ~GrammarCompiler();
+
+  // `format` is that of an XGrammar structural tag. Throws Error if it is wrong, or if any part of
+  // it would not be enforced.
+  std::shared_ptr<const Grammar> compile(const Json& format) const;
+
+  // The format for a grammar in EBNF or in Lark. Throws Error.
+  static Json format_of_grammar(const std::string& text);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// One output's way through a grammar.
+class GrammarWalk {
+ public:
+  // The stop tokens, of which there must be one, are allowed where the grammar is complete.
+  GrammarWalk(const Grammar& grammar, std::span<const int32_t> stop_tokens);
+  ~GrammarWalk();
+
+  // False if the grammar does not allow it.
+  bool accept(int32_t token);
+  bool accept(const std::string& text);
+  // A bit for each token that may come next.
+  void fill_mask(std::span<uint32_t> mask);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace plait

@@ -1,0 +1,32 @@
+#include "text/parsers/formats.h"
+
+#include <array>
+
+namespace plait {
+namespace {
+
+bool has(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+}  // namespace
+
+ReasoningFormat reasoning_format_of(std::string_view chat_template) {
+  return has(chat_template, kThinkClose) ? ReasoningFormat::kQwen3 : ReasoningFormat::kNone;
+}
+
+ToolFormat tool_format_of(std::string_view chat_template) {
+  if (has(chat_template, "<function=")) return ToolFormat::kQwenXml;
+  if (has(chat_template, "<tool_call>")) return ToolFormat::kHermes;
+  return has(chat_template, R"("parameters": )") ? ToolFormat::kLlamaJson : ToolFormat::kNone;
+}
+
+Patterns call_openings(ToolFormat format) {
+  static constexpr std::array<std::string_view, 2> kHermes{R"( <tool_call> { "name")",
+                                                           R"( <tool_call> { "arguments")"};
+  static constexpr std::array<std::string_view, 1> kXml{" <tool_call> <function="};
+  if (format == ToolFormat::kHermes) return kHermes;
+  return format == ToolFormat::kQwenXml ? kXml : Patterns{};
+}
+
+}  // namespace plait

@@ -1,0 +1,46 @@
+#include "text/parsers/markup.h"
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+size_t skip_spaces(std::string_view text, size_t at) {
+  return std::min(text.find_first_not_of(kSpaces, at), text.size());
+}
+
+Markup match_at(std::string_view text, size_t begin, Patterns patterns) {
+  Markup best{.begin = text.size()};
+  for (size_t index = 0; index < patterns.size(); ++index) {
+    size_t at = begin;
+    const auto next = std::ranges::find_if(patterns[index], [&](char wanted) {
+      if (wanted == ' ') return at = skip_spaces(text, at), false;
+      if (at == text.size() || text[at] != wanted) return true;
+      return ++at, false;
+    });
+    if (next == patterns[index].end()) return {Markup::kFound, begin, at, index};
+    if (at == text.size()) best = {Markup::kPossible, begin, at, index};
+  }
+  return best;
+}
+
+}  // namespace
+
+Markup match_markup(std::string_view text, Patterns patterns) {
+  return match_at(text, 0, patterns);
+}
+
+Markup find_markup(std::string_view text, Patterns patterns) {
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (const Markup markup = match_at(text, at, patterns); markup.kind != Markup::kAbsent)
+      return markup;
+  }
+  return {.begin = text.size()};
+}
+
+std::string_view trim_spaces(std::string_view text) {
+  text.remove_prefix(skip_spaces(text, 0));
+  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
+}
+
+}  // namespace plait
