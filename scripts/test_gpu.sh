@@ -42,7 +42,7 @@ sanitize() {
 race_cases=(
   linear.fp8_k576_n400_gated linear.bf16_k200_n576_accumulate_bias norm_linear.fp8_and_bf16
   moe.fp8_shared attention.dim256_group6_gated gated_delta.key128_value128 sample.vocabulary257
-  score.vocabulary257 begin_step.sequences_9
+  score.vocabulary257 steer.vocabulary257 filter.vocabulary2003 begin_step.sequences_9
 )
 
 for stage in "$@"; do

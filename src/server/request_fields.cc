@@ -164,10 +164,10 @@ void check_model(Fields& fields, const ServedModel& model, std::optional<Task> t
       "model");
 }
 
-void refuse_unimplemented(Fields& fields) {
+void refuse_unimplemented(Fields& fields, std::string_view except) {
   for (const auto& [field, neutral] : kUnimplemented) {
     const Json* value = fields.find(field);
-    if (value && *value != parse_json(neutral)) {
+    if (value && field != except && *value != parse_json(neutral)) {
       throw RequestError(
           str("`{}` is not implemented in Plait. Leave it out, or send {}.", field, neutral),
           std::string(field));

@@ -14,7 +14,7 @@ void check_model(Fields& fields, const ServedModel& model,
                  std::optional<Task> task = Task::kGenerate);
 
 // Fields that would change the answer, and that Plait cannot obey.
-void refuse_unimplemented(Fields& fields);
+void refuse_unimplemented(Fields& fields, std::string_view except = {});
 
 // The caller's own label for the request, or a random one.
 std::string read_label(Fields& fields, const http::Request& request);

@@ -136,7 +136,7 @@ def test_stop_strings_apply_only_after_reasoning(says):
 
 
 def test_reasoning_can_be_hidden_or_turned_off(says):
-    server = says([*THOUGHT, "Noon."])
+    server = says(["Look", " it up.", "</think>", "Noon."])
     hidden = ask(server, extra={"include_reasoning": False}).choices[0].message
     assert (hidden.reasoning, hidden.content) == (None, "Noon.")
     for fields in (

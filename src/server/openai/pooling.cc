@@ -42,7 +42,7 @@ class ResultWriter final : public ReplyWriter {
 http::Response start(const ServedModel& model, const http::Request& request, Fields& fields,
                      std::string_view id_prefix, GenerationRequest generation,
                      std::function<Json(Results)> describe) {
-  refuse_unimplemented(fields);
+  refuse_unimplemented(fields, model.task == Task::kScore ? "documents" : "");
   truncate_prompts(fields, model, generation);
   Json envelope = {{"id", std::string(id_prefix) + read_label(fields, request)},
                    {"object", "list"},
