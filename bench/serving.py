@@ -16,6 +16,10 @@ import sys
 import time
 
 SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.95, "ignore_eos": True}
+# No answer can finish within it, so a constrained stream is as long as the others.
+RECORD = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+SCHEMA = {"type": "array", "items": RECORD, "minItems": 100}
+CONSTRAINT = {"structured_outputs": {"json": SCHEMA}, "ignore_eos": False}
 VOCABULARY = 40_000
 RUNS = 3
 
@@ -23,7 +27,7 @@ Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Arrivals = list[tuple[float, int]]  # When each event came, and the tokens so far.
 
 
-def encode_request(prompt_tokens: int, answer_tokens: int) -> bytes:
+def encode_request(prompt_tokens: int, answer_tokens: int, constrained: bool) -> bytes:
     fields = {
         "prompt": random.choices(range(VOCABULARY), k=prompt_tokens),
         "max_tokens": answer_tokens,
@@ -31,7 +35,7 @@ def encode_request(prompt_tokens: int, answer_tokens: int) -> bytes:
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         "return_token_ids": False,
     }
-    body = json.dumps(fields | SAMPLING).encode()
+    body = json.dumps(fields | SAMPLING | (CONSTRAINT if constrained else {})).encode()
     return b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
 
 
@@ -52,9 +56,11 @@ async def stream(connection: Connection, request: bytes) -> Arrivals:
     return arrivals
 
 
-async def measure(port: int, streams: int, tokens_in: int, tokens_out: int) -> tuple[float, float]:
+async def measure(
+    port: int, streams: int, tokens_in: int, tokens_out: int, constrained: int = 0
+) -> tuple[float, float]:
     """Prefill ends with the last first token. Decode counts while every stream is running."""
-    requests = [encode_request(tokens_in, tokens_out) for _ in range(streams)]
+    requests = [encode_request(tokens_in, tokens_out, i < constrained) for i in range(streams)]
     connections = [await asyncio.open_connection("127.0.0.1", port) for _ in requests]
     start = time.perf_counter()
     answers = await asyncio.gather(*map(stream, connections, requests))
@@ -79,7 +85,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--workload", action="append", default=[], metavar="STREAMS:IN:OUT")
+    parser.add_argument(
+        "--workload",
+        action="append",
+        default=[],
+        metavar="STREAMS:IN:OUT[:N]",
+        help="N of the streams follow a JSON schema, which needs a tokenizer",
+    )
     parser.add_argument("command", nargs="+", help="starts the server; --port is added")
     args = parser.parse_args()
 

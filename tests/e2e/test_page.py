@@ -1,7 +1,7 @@
 """The page at /, in Firefox."""
 
+import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,22 +11,20 @@ from scripted import THOUGHT
 from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 
-PROGRAMS = Path(sys.prefix) / "bin"
+PREFIX_SCRIPT = Path(__file__).resolve().parents[2] / "scripts/prefix.sh"
 MARKUP = ["<img src=x onerror=", '"document.title=1">', "<b>Noon</b>"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    firefox = PROGRAMS / "FirefoxApp/firefox"
-    trial = subprocess.run([firefox, "--version"], capture_output=True, text=True, check=False)
-    if trial.returncode != 0:
-        pytest.skip(f"Firefox lacks a system library: {trial.stderr}")
+    prefix = Path(subprocess.check_output([PREFIX_SCRIPT, "browser"], text=True).strip())
     options = webdriver.FirefoxOptions()
-    options.binary_location = str(firefox)
+    options.binary_location = str(prefix / "bin/FirefoxApp/firefox")
     options.add_argument("--headless")
-    with webdriver.Firefox(
-        options, webdriver.FirefoxService(str(PROGRAMS / "geckodriver"))
-    ) as driver:
+    service = webdriver.FirefoxService(
+        str(prefix / "bin/geckodriver"), env=os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib")}
+    )
+    with webdriver.Firefox(options, service) as driver:
         yield driver
 
 

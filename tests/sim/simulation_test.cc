@@ -99,7 +99,8 @@ class Simulation {
       }
     }
     spec.settings = {.key = spec.id, .prompt_logprobs = one_in(2) ? 0 : kNoLogprobs};
-    const int twins = spec.settings.prompt_logprobs == kNoLogprobs && !one_in(4) ? between(1, 4) : 0;
+    const int twins =
+        spec.settings.prompt_logprobs == kNoLogprobs && !one_in(4) ? between(1, 4) : 0;
     spec.family = twins > 0 ? spec.id : 0;
     for (int i = 0; i <= twins; ++i) {
       if (i > 0) spec.settings.key = spec.id = ++last_id_;
