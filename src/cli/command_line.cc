@@ -304,7 +304,8 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
     add_model_flags(added, model);
     return added;
   };
-  add_serve_flags(subcommand("serve", "Serve a model over OpenAI's API"), serve, model.engine);
+  add_serve_flags(subcommand("serve", "Serve a model over OpenAI's and Anthropic's APIs"), serve,
+                  model.engine);
   add_chat_flags(subcommand("chat", "Talk to a model in the terminal"), chat);
   add_bench_flags(subcommand("bench", "Measure prefill and decode rates"), bench);
 

@@ -66,12 +66,30 @@ bool StepLoop::launch_next() {
 
 // Every earlier draw has been delivered, and so has reached its steerer.
 void StepLoop::steer(const StepPlan& plan) {
+  struct Task {
+    Steerer& steerer;
+    SteeringRow row;
+    std::exception_ptr failure;
+  };
+  std::vector<Task> tasks;
   for (const StepMember& member : plan.members) {
     if (member.sample == kNoSample) continue;
     const SteeringRow row = runner_.steering()[member.sample];
     row.steering = {};
     const auto client = clients_.find(member.id);
-    if (client != clients_.end() && client->second.steerer) client->second.steerer->describe(row);
+    if (client != clients_.end() && client->second.steerer) {
+      tasks.push_back({*client->second.steerer, row});
+    }
+  }
+  mask_threads_.run(static_cast<int>(tasks.size()), [&](int i, int) {
+    try {
+      tasks[i].steerer.describe(tasks[i].row);
+    } catch (...) {
+      tasks[i].failure = std::current_exception();
+    }
+  });
+  for (const Task& task : tasks) {
+    if (task.failure) std::rethrow_exception(task.failure);
   }
   runner_.finish(plan);
 }

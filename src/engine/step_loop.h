@@ -2,11 +2,13 @@
 // one before while it runs.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "engine/engine.h"
 #include "engine/fit.h"
 #include "runner/runner.h"
@@ -71,6 +73,8 @@ class StepLoop {
   EngineStats totals_;
   StepResults results_;
   std::span<const Progress> undelivered_;
+  // A grammar's mask can take half a millisecond, and a step may need hundreds.
+  ThreadPool mask_threads_{std::clamp(usable_cores() - 2, 1, 16)};
 };
 
 }  // namespace plait

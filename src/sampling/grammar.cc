@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <mutex>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/thread_pool.h"
 #include "sampling/schema_check.h"
 
 namespace {
@@ -73,7 +73,7 @@ struct GrammarCompiler::Impl {
         if (!tokenizer.is_special(id)) tokens[id] = tokenizer.token_bytes(id);
       }
       // Half of the cores are left to the step loop and the server.
-      const int threads = std::clamp<int>(std::thread::hardware_concurrency() / 2, 1, 8);
+      const int threads = std::clamp(usable_cores() / 2, 1, 8);
       compiler.emplace(xgrammar::TokenizerInfo(tokens, xgrammar::VocabType::RAW, vocabulary,
                                                std::vector<int32_t>{}),
                        threads, true, kCacheBytes);

@@ -4,8 +4,8 @@
 #include <cstddef>
 
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/thread_pool.h"
 #include "base/portable.h"
+#include "base/thread_pool.h"
 #include "ops/scratch.h"
 
 namespace plait::cpu {

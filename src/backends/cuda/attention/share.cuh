@@ -7,10 +7,11 @@ namespace plait::cuda::attn {
 
 // In shared memory.
 struct RowList {
+  // Aligned, or its wide loads would also cover a neighbour that is being written.
+  alignas(16) int warp_pages[kLaunchRows / kWarpSize];
   int slots[kLaunchRows];
   int positions[kLaunchRows];
   int starts[kLaunchRows + 1];  // In the list of pages.
-  int warp_pages[kLaunchRows / kWarpSize];
 };
 
 // One page of one unit.

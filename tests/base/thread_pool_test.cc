@@ -1,4 +1,4 @@
-#include "backends/cpu/thread_pool.h"
+#include "base/thread_pool.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <limits>
 #include <vector>
 
-namespace plait::cpu {
+namespace plait {
 namespace {
 
 TEST(ThreadPool, RunsEachTaskOnceWithItsThreadToItself) {
@@ -45,4 +45,4 @@ TEST(ThreadPool, WakesEveryThreadAndEachFlushesSubnormals) {
 }
 
 }  // namespace
-}  // namespace plait::cpu
+}  // namespace plait

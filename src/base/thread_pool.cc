@@ -1,6 +1,5 @@
-#include "backends/cpu/thread_pool.h"
+#include "base/thread_pool.h"
 
-#include <hwy/cache_control.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -13,18 +12,18 @@
 #include "base/error.h"
 #include "base/portable.h"
 
-#if HWY_ARCH_X86
+#ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
-namespace plait::cpu {
+namespace plait {
 namespace {
 
 constexpr auto kSpinTime = std::chrono::microseconds(100);
 
 // On x86 a subnormal result costs a hundred cycles, and decaying state makes many of them.
 class FlushToZero {
-#if HWY_ARCH_X86
+#ifdef __x86_64__
  public:
   FlushToZero() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
   ~FlushToZero() { _mm_setcsr(saved_); }
@@ -40,7 +39,9 @@ void await(const std::atomic<int>& counter, Ready ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (int seen = counter.load(); !ready(seen); seen = counter.load()) {
     if (std::chrono::steady_clock::now() < deadline) {
-      hwy::Pause();
+#ifdef __x86_64__
+      _mm_pause();
+#endif
     } else {
       counter.wait(seen);
     }
@@ -114,4 +115,4 @@ void ThreadPool::drain(int thread) {
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }
 
-}  // namespace plait::cpu
+}  // namespace plait

@@ -1,11 +1,11 @@
-// Threads that share out the tasks of one op.
+// Threads that share out the tasks of one short job.
 #pragma once
 
 #include <atomic>
 #include <thread>
 #include <vector>
 
-namespace plait::cpu {
+namespace plait {
 
 // The cores that this process may run on, or its cgroup's CPU quota if that is less.
 int usable_cores();
@@ -50,4 +50,4 @@ class ThreadPool {
   alignas(64) std::atomic<int> unfinished_ = 0;
 };
 
-}  // namespace plait::cpu
+}  // namespace plait
