@@ -31,12 +31,12 @@ struct Metrics::Impl {
   prometheus::Registry registry{};
 
   prometheus::Histogram& histogram(const std::string& name, const std::string& help,
-                                   std::vector<double> bounds) {
+                                   const std::vector<double>& bounds) {
     return prometheus::BuildHistogram()
         .Name("vllm:" + name)
         .Help(help)
         .Register(registry)
-        .Add(labels, std::move(bounds));
+        .Add(labels, bounds);
   }
   prometheus::Histogram& seconds(const std::string& name, const std::string& help) {
     return histogram(name + "_seconds", help, buckets(0.001, 1000));

@@ -181,6 +181,7 @@ __device__ void advance(Sums (&s)[kKeyDim / kPanelColumns], Stage<kKeyDim, kValu
   Tensor::template finish<kPanels>(o);
   Fragment outputs[4];
   pack_sums(o, outputs);
+  if constexpr (!kHopper) __syncwarp();  // A lane overwrites values that others have read.
 #pragma unroll
   for (int square = 0; square < 4; ++square) {
     store_transposed<kHopper>(stage.values, square, warp, outputs[square]);
