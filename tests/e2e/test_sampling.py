@@ -7,6 +7,8 @@ import math
 import pytest
 import tiny
 from launcher import ApiError
+from parity import checkpoints
+from parity.cases import CASES
 from tokenizers import Tokenizer
 
 TEXT = "/v1/completions"
@@ -187,7 +189,9 @@ def test_characters_in_single_bytes(says):
     assert cut["choices"][0]["message"]["content"] == "𝄞\ufffd"
 
 
-def test_choices_share_their_prompts_work_and_keep_their_bits(server):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-next-fp8"])
+def test_choices_share_their_prompts_work_and_keep_their_bits(plait, tmp_path, name):
+    checkpoints.write(CASES[name], tmp_path)
     asked = {
         "prompt": list(range(3, 303)),
         "max_tokens": 8,
@@ -195,10 +199,11 @@ def test_choices_share_their_prompts_work_and_keep_their_bits(server):
         "repetition_penalty": 2,
         "logprobs": 1,
     } | IDS
-    before = server.metric("vllm:iteration_tokens_total_sum")
-    shared = server.post(TEXT, asked | {"n": 8})["choices"]
-    assert server.metric("vllm:iteration_tokens_total_sum") - before == 256 + 8 * (44 + 7)
-    apart = server.post(TEXT, asked | {"n": 8, "prompt_logprobs": 0})["choices"]
+    with plait.serve(tmp_path, "--skip-tokenizer-init") as server:
+        before = server.metric("vllm:iteration_tokens_total_sum")
+        shared = server.post(TEXT, asked | {"n": 8})["choices"]
+        assert server.metric("vllm:iteration_tokens_total_sum") - before == 256 + 8 * (44 + 7)
+        apart = server.post(TEXT, asked | {"n": 8, "prompt_logprobs": 0})["choices"]
     assert [choice["logprobs"] for choice in shared] == [choice["logprobs"] for choice in apart]
 
 
