@@ -18,7 +18,7 @@ std::string prefill_line(const Workload& workload, const Timing& timing, const P
   const double tokens = static_cast<double>(workload.streams) * workload.input_tokens;
   const double seconds = timing.prefill_seconds / timing.runs;
   const Cost cost = counts.total().cost;
-  return line("prefill", str("{:.1f} tokens/s in {:.1f} ms, at {:.3g} TFLOP/s; memory limit {:.0f}",
+  return line("prefill", str("{:.1f} tokens/s in {:.1f} ms, at {:.4g} TFLOP/s; memory limit {:.0f}",
                              tokens / seconds, seconds * 1e3, cost.flops / seconds / 1e12,
                              tokens * device.read_bytes_per_second / cost.stored_bytes()));
 }
