@@ -73,6 +73,8 @@ def test_a_live_rate_and_stopping(browser, plait, tiny_model):
         browser.get(server.url)
         browser.find_element("id", "input").send_keys("Go", Keys.ENTER)
         wait_until(lambda: texts(browser, "#rate")[0].endswith("tokens/s"), "a rate", 60)
+        # The page has to stay usable under a long, fast answer.
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > 8000, "a flood", 60)
         browser.find_element("id", "send").click()
         wait_until(
             lambda: server.metric("vllm:request_success_total", "abort") == 1, "it to stop", 60
