@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/hash.h"
+#include "ops/dummy.h"
 
 namespace plait::bench {
 namespace {

@@ -6,8 +6,6 @@
 #include <cstring>
 #include <limits>
 
-#include "base/error.h"
-
 namespace plait {
 namespace {
 
@@ -21,7 +19,8 @@ T load(const void* data, size_t index) {
 }  // namespace
 
 std::string_view name_of(DType type) {
-  constexpr std::array<std::string_view, 5> kNames{"BF16", "F16", "F32", "F8_E4M3", "I32"};
+  constexpr std::array<std::string_view, 8> kNames{"BF16", "F16", "F32", "F8_E4M3",
+                                                   "I32",  "I8",  "U8",  "F8_E8M0"};
   return kNames.at(static_cast<size_t>(type));
 }
 
@@ -49,6 +48,15 @@ uint8_t float_to_e4m3(float value) {
   return static_cast<uint8_t>(sign | (rounded - (120U << 3)));
 }
 
+float e2m1_to_float(uint8_t bits) {
+  constexpr std::array kMagnitudes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  return (bits & 8) != 0 ? -kMagnitudes[bits & 7] : kMagnitudes[bits & 7];
+}
+
+float e8m0_to_float(uint8_t bits) {
+  return bits == 0xff ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, bits - 127);
+}
+
 float load_as_float(const void* data, DType type, size_t index) {
   switch (type) {
     case DType::kBF16:
@@ -59,10 +67,16 @@ float load_as_float(const void* data, DType type, size_t index) {
       return load<float>(data, index);
     case DType::kF8E4M3:
       return e4m3_to_float(load<uint8_t>(data, index));
+    case DType::kE8M0:
+      return e8m0_to_float(load<uint8_t>(data, index));
+    case DType::kI8:
+      return load<int8_t>(data, index);
+    case DType::kU8:
+      return load<uint8_t>(data, index);
     case DType::kI32:
       break;
   }
-  check_failed("type is floating-point", __FILE__, __LINE__);
+  return static_cast<float>(load<int32_t>(data, index));
 }
 
 }  // namespace plait

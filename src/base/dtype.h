@@ -8,11 +8,14 @@
 
 namespace plait {
 
-enum class DType : uint8_t { kBF16, kF16, kF32, kF8E4M3, kI32 };
+enum class DType : uint8_t { kBF16, kF16, kF32, kF8E4M3, kI32, kI8, kU8, kE8M0 };
 
 constexpr size_t size_of(DType type) {
   switch (type) {
     case DType::kF8E4M3:
+    case DType::kI8:
+    case DType::kU8:
+    case DType::kE8M0:
       return 1;
     case DType::kBF16:
     case DType::kF16:
@@ -47,7 +50,13 @@ float e4m3_to_float(uint8_t bits);
 // Rounds to nearest, ties to even, and saturates at ±448.
 uint8_t float_to_e4m3(float value);
 
-// Element `index` of a host array of floating-point `type`, which need not be aligned.
+// From the low four bits: a sign, and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+float e2m1_to_float(uint8_t bits);
+
+// 2^(bits − 127). 255 is NaN.
+float e8m0_to_float(uint8_t bits);
+
+// Element `index` of a host array, which need not be aligned.
 float load_as_float(const void* data, DType type, size_t index);
 
 }  // namespace plait

@@ -48,6 +48,8 @@ Matrix ModelBuilder::matrix(std::span<const WeightRows> parts, const MatrixUse& 
   MatrixSource source{.shape = stacked_shape(parts, use)};
   const MatrixShape& shape = source.shape;
   totals_.parameters += uint64_t{1} * shape.count * shape.rows * shape.cols;
+  totals_.parameters_per_token +=
+      std::llround(use.share_read * shape.count * shape.rows * shape.cols);
   totals_.bytes += shape.bytes();
   totals_.bytes_per_token += std::llround(use.share_read * static_cast<double>(shape.bytes()));
   totals_.matrix_bytes[shape.format] += shape.bytes();

@@ -24,6 +24,7 @@ struct MatrixUse {
 
 struct WeightTotals {
   uint64_t parameters = 0;
+  uint64_t parameters_per_token = 0;  // Of matrices.
   uint64_t bytes = 0;
   uint64_t bytes_per_token = 0;
   std::map<WeightFormat, uint64_t> matrix_bytes;

@@ -40,6 +40,16 @@ std::string summarize(const ModelConfig& config, const WeightTotals& totals) {
   return text;
 }
 
+// A row multiplies each weight of the layers once, and each query twice for every token before it.
+int64_t attention_parity(const ModelConfig& config, const WeightTotals& totals) {
+  const int64_t layers = std::ranges::count(config.layers, false, &LayerKind::gated_delta);
+  const int64_t weights = static_cast<int64_t>(totals.parameters_per_token) -
+                          int64_t{config.vocabulary} * config.hidden;
+  if (layers == 0) return 0;
+  return std::max<int64_t>(
+      1, weights / (2 * layers * config.attention.heads * config.attention.head_dim));
+}
+
 class Decoder : public Model {
  public:
   explicit Decoder(ModelBuilder& builder) {
@@ -58,6 +68,7 @@ class Decoder : public Model {
              .max_positions = config.rope.max_positions,
              .weight_bytes = builder.totals().bytes,
              .weight_bytes_per_token = builder.totals().bytes_per_token,
+             .attention_parity_tokens = attention_parity(config, builder.totals()),
              .has_fp8 = config.quantization.format == WeightFormat::kFP8Block,
              .has_head = config.tied_head || !prefix.empty(),
              .classifier_tokens = config.classifier_tokens};

@@ -18,6 +18,9 @@ struct ModelInfo {
   uint64_t weight_bytes = 0;
   // What one token's forward pass and head read, with only its own experts.
   uint64_t weight_bytes_per_token = 0;
+  // The context at which a prompt row's attention takes as much arithmetic as its weights do.
+  int64_t attention_parity_tokens = 0;
+  std::vector<MatrixShape> formats;  // One matrix for each format and input rule.
   bool has_fp8 = false;
   bool has_head = true;  // Embedding models are often saved without one.
   // A reranker's tokens for no and for yes. Its score is the probability of the second.

@@ -5,7 +5,8 @@
 //  2. For i < rope.pairs, with φ = float(p) · rope.frequencies[i] in FP32, the pair
 //     (x[i], x[i + pairs]) of each head of q and k is rotated by φ and multiplied by
 //     rope.magnitude. Then q and k are rounded to BF16.
-//  3. k and v are stored at p.
+//  3. k and v are stored at p. An FP8 cache holds E4M3(k · (1 / key scale)), which saturates, and
+//     likewise v; every row then reads those times their scales, at its own position too.
 //  4. Query head h reads KV head h / (heads / kv_heads): o = softmax(scale · q·Kᵀ)·V over positions
 //     0..p. Probabilities may be rounded to BF16.
 //  5. out = BF16(o), or BF16(o ⊙ sigmoid(gate)) when gated.
@@ -24,12 +25,13 @@ struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  bool gated = false;  // Each head of q is head_dim queries, then head_dim gates.
+  bool gated = false;                // Each head of q is head_dim queries, then head_dim gates.
+  DType cache_dtype = DType::kBF16;  // Or kF8E4M3.
 
   StateDecl cache() const {
     return {.kind = StateKind::kPaged,
             .spread = StateSpread::kSharded,
-            .unit_bytes = size_of(DType::kBF16) * 2 * kv_heads * head_dim};
+            .unit_bytes = size_of(cache_dtype) * 2 * kv_heads * head_dim};
   }
 };
 
@@ -53,6 +55,8 @@ struct AttentionArgs {
   float scale = 1;
   PagedState cache;
   Tensor out;  // BF16 [rows, heads · head_dim]
+  // Of an FP8 cache, on the device: [kv_heads] for keys, then as many for values. Null: all are 1.
+  const float* cache_scales = nullptr;
 };
 
 }  // namespace plait

@@ -1,6 +1,7 @@
 // The ops that models are written in. Each argument struct's header is that op's contract.
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "ops/attention.h"
@@ -31,6 +32,10 @@ class Backend {
 
   // Copies weights to the device, repacked as its kernels like them.
   virtual Matrix load_matrix(const MatrixSource& source) = 0;
+  // For people: how such a matrix is multiplied here.
+  virtual std::string describe_kernel(const MatrixShape& /*shape*/) const {
+    return std::string(name());
+  }
   // Times a pass over a buffer far larger than the caches: the limit that decoding is held against.
   virtual double measure_read_bytes_per_second() = 0;
 

@@ -24,6 +24,15 @@ struct alignas(16) SeqInfo {
   int32_t rows;
 };
 
+// An op with ring or recurrent state also writes it to `slot`, as it stands after a prompt's `row`.
+// That row ends a page, and a sequence with copies of that slot's blocks can go on from there.
+struct Snapshot {
+  int32_t row;
+  int32_t slot;  // No sequence has it, and it has only state blocks.
+};
+
+inline constexpr int32_t kNoSnapshot = -1;
+
 // All that host code may branch on.
 //
 // Sequences come in two kinds, which may use different arithmetic. Generating ones come first, each
@@ -52,6 +61,15 @@ struct Batch {
   SeqInfo* seqs = nullptr;         // [shape.seqs]
   int32_t* sample_rows = nullptr;  // [shape.samples] Ascending row indices.
   SlotTables slots;
+  std::span<const Snapshot> snapshots;  // On the host.
+
+  // A slot, or kNoSnapshot.
+  int32_t snapshot_after(int row) const {
+    for (const Snapshot& snapshot : snapshots) {
+      if (snapshot.row == row) return snapshot.slot;
+    }
+    return kNoSnapshot;
+  }
 };
 
 }  // namespace plait

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 namespace plait {
@@ -15,6 +16,26 @@ using Buffer = std::shared_ptr<void>;
 struct MemoryInfo {
   size_t total_bytes = 0;
   size_t free_bytes = 0;
+};
+
+struct BlockCopy {
+  int32_t from = 0;
+  int32_t to = 0;
+};
+
+// Copies of equal blocks, by index, from one array to another or within one. None overlaps another.
+struct BlockCopies {
+  void* to = nullptr;
+  const void* from = nullptr;
+  size_t block_bytes = 0;  // A multiple of 256.
+  std::span<const BlockCopy> blocks;
+
+  void* target(const BlockCopy& copy) const {
+    return static_cast<std::byte*>(to) + copy.to * block_bytes;
+  }
+  const void* source(const BlockCopy& copy) const {
+    return static_cast<const std::byte*>(from) + copy.from * block_bytes;
+  }
 };
 
 // A point in the queue.
@@ -56,6 +77,11 @@ class Device {
 
   // Queues a copy in any direction. With unpinned host memory, it is done with that on return.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // Queues copies within the device's memory.
+  virtual void copy_blocks(const BlockCopies& copies) = 0;
+  // Copies to or from pinned memory beside the queue, and waits for that alone. Unlike all other
+  // methods, any thread may call it at any time.
+  virtual void transfer_blocks(const BlockCopies& copies) = 0;
   virtual void fill(void* to, uint8_t value, size_t bytes) = 0;
   virtual void synchronize() = 0;
   virtual std::unique_ptr<Event> make_event() = 0;

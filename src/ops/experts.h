@@ -29,13 +29,24 @@ struct RouteArgs {
   Tensor weights;  // F32 [rows, routing.slots()]
 };
 
-struct ExpertBank {
-  const Matrix* gate_up = nullptr;  // Gated, count × [2I, D]
-  const Matrix* down = nullptr;     // count × [D, I]
+// What makes an expert's I inner values from its first product y, with the bias, unrounded.
+enum class ExpertActivation : uint8_t {
+  kSiLU,         // SiLU(y[n]) · y[I + n]
+  kGELU,         // GELU(y[n]) · y[I + n], with the error function
+  kSquaredReLU,  // max(y[n], 0)², from a matrix that is not gated
 };
 
-// With the products of ops/linear.h, for each slot: h = BF16(gate_up·x) and y = BF16(down·h). Then
-// residual = BF16(residual + Σ weight·y), the sum taken first, in FP32 and in slot order.
+struct ExpertBank {
+  const Matrix* gate_up = nullptr;  // Gated, count × [2I, D]; or count × [I, D].
+  const Matrix* down = nullptr;     // count × [D, I]
+  ExpertActivation activation = ExpertActivation::kSiLU;
+  const float* gate_up_bias = nullptr;  // [count, gate_up's rows] on the device, or none.
+  const float* down_bias = nullptr;     // [count, D]
+};
+
+// With the products of ops/linear.h, for each slot: h = BF16(activation(gate_up·x + bias)) and
+// y = BF16(down·h + bias). Then residual = BF16(residual + Σ weight·y), the sum taken first, in
+// FP32 and in slot order. Each h is quantised as a row of its own.
 struct ExpertsArgs {
   Tensor x;  // BF16 [rows, D], apart from the residual.
   Tensor ids;
@@ -43,6 +54,8 @@ struct ExpertsArgs {
   ExpertBank routed;
   ExpertBank shared;  // Null, or one expert. Its width and format may differ from the routed ones'.
   Tensor residual;    // BF16 [rows, D]
+  // Every slot takes BF16(weight·x) in place of x, and its y is added without the weight.
+  bool weight_on_input = false;
 };
 
 // Fused: h = rms_norm(x); a linear from h to F32 logits; route; experts from h into x.

@@ -13,6 +13,9 @@
 // Generating rows use this recurrence, with the same bits however many a step brings. Prompt rows
 // may use the chunked form, with BF16 operands and chunks aligned to kPageTokens; their bits do not
 // depend on where the prompt was split. At position 0 the state's memory may hold NaN.
+//
+// With a 16-bit state_dtype, S is rounded to it after certain rows. Which those are depends on the
+// back end, the row's position and its kind alone. They include each page's end and a prompt's.
 #pragma once
 
 #include "base/tensor.h"
@@ -29,6 +32,7 @@ struct GatedDeltaShape {
   int value_heads = 0;
   int key_dim = 0;
   int value_dim = 0;
+  DType state_dtype = DType::kF32;  // Or kBF16, or kF16.
 
   PLAIT_HOST_DEVICE int channels() const {
     return 2 * key_heads * key_dim + value_heads * value_dim;
@@ -45,7 +49,7 @@ struct GatedDeltaShape {
   StateDecl matrices() const {
     const int log_floats = kDeltaLogEntries * (key_dim + value_dim + 4);
     return {.kind = StateKind::kRecurrent,
-            .unit_bytes = sizeof(float) * (key_dim * value_dim + log_floats),
+            .unit_bytes = size_of(state_dtype) * key_dim * value_dim + sizeof(float) * log_floats,
             .units = value_heads};
   }
 };

@@ -80,6 +80,12 @@ class HostDevice final : public Device {
   void copy(void* to, const void* from, size_t bytes) override {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
+  void copy_blocks(const BlockCopies& copies) override {
+    for (const BlockCopy& block : copies.blocks) {
+      copy(copies.target(block), copies.source(block), copies.block_bytes);
+    }
+  }
+  void transfer_blocks(const BlockCopies& copies) override { copy_blocks(copies); }
   void fill(void* to, uint8_t value, size_t bytes) override { std::memset(to, value, bytes); }
   void synchronize() override {}
   std::unique_ptr<Event> make_event() override { return std::make_unique<HostEvent>(); }

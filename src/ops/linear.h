@@ -7,6 +7,14 @@
 //   kFP8Block  y[n] = Σ_j a_j·s[n/128, j] · Σ_{k in j} x̂[k]·q[n,k], over groups j of 128 inputs.
 //              Every row, of a prompt or generated, is quantised in FP32 arithmetic:
 //              a_j = max(max|x|, kMinActivationRange) / 448 and x̂[k] = E4M3(x[k] · (1 / a_j)).
+//   kFP8Row    y[n] = a·s[n] · Σ_k x̂[k]·q[n,k], with a and x̂ likewise, but over the whole row. With
+//              a static rule, a is its scale, and x̂ saturates.
+//   kInt8Row   y[n] = a·s[n] · Σ_k (x̂[k] − z)·q[n,k], where the sum is exact. With ties to even,
+//              x̂[k] = clamp(round(x[k] · (1 / a)) + z, −128, 127). A static rule gives a and z;
+//              otherwise a = max(max|x|, kMinActivationRange) / 127 and z = 0.
+//   four bits, and eight bits with InputRule::kBF16
+//              y[n] = Σ_k x[k]·W[n,k]. Elements are expanded exactly. For kInt4 alone, a back end
+//              may round the scales to BF16, and then each weight.
 //
 // A gated matrix gives N / 2 values: SiLU(y[n]) · y[N/2 + n], from the unrounded y.
 #pragma once

@@ -33,7 +33,7 @@ struct SlotTables {
   int32_t* lengths = nullptr;           // [slots] The positions whose state has been computed.
   int32_t* tokens = nullptr;            // [slots, max_tokens] The prompt, then what was generated.
   int32_t* pages = nullptr;             // [slots, max_pages] Block ids.
-  int32_t* blocks = nullptr;            // [slots, state_blocks] Block ids.
+  int32_t* blocks = nullptr;            // [slots, state_blocks] Block ids, of snapshots too.
   SamplerSettings* settings = nullptr;  // [slots]
   std::byte* arena = nullptr;
   int64_t block_bytes = 0;

@@ -16,6 +16,7 @@ size_t StepWriter::bytes_for(size_t entries, size_t patches, size_t words) {
 void StepWriter::clear() {
   shape_ = {};
   prompts_.clear();
+  snapshots_.clear();
   entries_.clear();
   patches_.clear();
   values_.clear();
@@ -44,6 +45,12 @@ void StepWriter::add_prompt(int slot, int start, int rows, bool sampled) {
   PLAIT_CHECK(start % kPageTokens == 0);
   prompts_.push_back({.slot = slot, .start = start, .first_row = shape_.rows, .rows = rows});
   add({slot, start, rows, sampled ? 1 : 0});
+}
+
+void StepWriter::add_snapshot(int row, int slot, std::span<const int32_t> blocks) {
+  PLAIT_CHECK(row >= shape_.generating_rows && row < shape_.rows);
+  snapshots_.push_back({row, slot});
+  patch(SlotTable::kStateBlocks, slot, 0, blocks);
 }
 
 void StepWriter::add(const StepEntry& entry) {

@@ -65,9 +65,12 @@ class StepWriter {
   // Generating sequences must be added before prompts.
   void add_generating(int slot, int rows, bool sampled);
   void add_prompt(int slot, int start, int rows, bool sampled);
+  // See Snapshot. `blocks` become the slot's.
+  void add_snapshot(int row, int slot, std::span<const int32_t> blocks);
 
   const StepShape& shape() const { return shape_; }
   std::span<const SeqInfo> prompts() const { return prompts_; }
+  std::span<const Snapshot> snapshots() const { return snapshots_; }
 
   // Returns the bytes written.
   size_t write(std::span<std::byte> out) const;
@@ -77,6 +80,7 @@ class StepWriter {
 
   StepShape shape_;
   std::vector<SeqInfo> prompts_;
+  std::vector<Snapshot> snapshots_;
   std::vector<StepEntry> entries_;
   std::vector<StepPatch> patches_;
   std::vector<int32_t> values_;

@@ -2,61 +2,103 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
-#include "base/hash.h"
+#include "base/portable.h"
 #include "ops/device.h"
 
 namespace plait {
 
-// Element type, scale layout and activation rule. ops/linear.h gives each one's arithmetic.
+// Element type and scale layout. A weight W[n,k] is its element times the scales that cover it.
 enum class WeightFormat : uint8_t {
   kBF16,      // F16 and F32 sources are rounded to it at load.
   kFP8Block,  // E4M3, with a scale for each kScaleBlock × kScaleBlock block.
+  kFP8Row,    // E4M3, with a scale for each row.
+  kInt8Row,   // Signed bytes, with a scale for each row.
+  kInt4,      // u − zero for u in 0..15, with a scale and a zero for each group of a row.
+  kNVFP4,     // E2M1, with an E4M3 scale for each 16 of a row, and a scale for each row.
+  kMXFP4,     // E2M1, with an E8M0 scale for each 32 of a row.
 };
 
 inline constexpr int kScaleBlock = 128;
+inline constexpr int kInt4Zero = 8;  // Where none are stored.
+
+constexpr int bits_of(WeightFormat format) {
+  return format == WeightFormat::kBF16 ? 16 : format < WeightFormat::kInt4 ? 8 : 4;
+}
+
+constexpr bool has_row_scales(WeightFormat format) {
+  return format == WeightFormat::kFP8Row || format == WeightFormat::kInt8Row ||
+         format == WeightFormat::kNVFP4;
+}
 
 std::string_view name_of(WeightFormat format);
 
-// `count` matrices [rows, cols], one for each expert. `cols` is a multiple of 8.
+// How an eight-bit matrix takes its input; all others take it as it is. See ops/linear.h.
+struct InputRule {
+  enum Kind : uint8_t {
+    kDynamic,  // Quantised, with scales from the input itself.
+    kStatic,   // Quantised with `scale` and `zero`. Not for kFP8Block.
+    kBF16,     // Not quantised.
+  };
+
+  Kind kind = kDynamic;
+  float scale = 0;
+  int32_t zero = 0;  // For kInt8Row alone.
+
+  bool operator==(const InputRule&) const = default;
+};
+
+// `count` matrices [rows, cols], one for each expert. `cols` is a multiple of 8, and of 32 with
+// four bits.
 struct MatrixShape {
   WeightFormat format = WeightFormat::kBF16;
   int count = 1;
   int rows = 0;
   int cols = 0;
   bool gated = false;  // Each matrix is rows / 2 gate rows, then as many up rows.
+  InputRule input = {};
+  int group = 0;       // kInt4: a multiple of 32. A row's last group may be short.
+  bool zeros = false;  // kInt4: whether they are stored.
 
   // A section is a whole matrix, or one half of a gated one. Scale blocks start anew in each.
   int sections() const { return count * (gated ? 2 : 1); }
   int section_rows() const { return gated ? rows / 2 : rows; }
-  // Of the elements and scales, without a back end's padding.
+  bool quantizes_input() const { return bits_of(format) == 8 && input.kind != InputRule::kBF16; }
+  // The columns that one of MatrixPart::scales covers, or 0 if the format has none.
+  int scale_cols() const;
+  // Of the elements and scales, without a back end's padding. A kInt4 scale counts as two bytes,
+  // and so does a zero.
   uint64_t bytes() const;
 };
 
-// Consecutive dense rows in host memory, usually a mapped file. They need not be aligned.
+// For people: "INT8 per channel, INT8 activations per token".
+std::string describe_format(const MatrixShape& shape);
+
+// Consecutive dense rows in host memory, usually a mapped file. Only `row_scales` is aligned.
 struct MatrixPart {
+  // Four-bit elements are kU8, two to a byte, with the even column in the low half.
   const void* data = nullptr;
   DType dtype = DType::kBF16;
   int rows = 0;
-  const void* scales = nullptr;  // kFP8Block: [⌈rows / 128⌉, ⌈cols / 128⌉], multiplied.
+  // [rows, ⌈cols / scale_cols⌉], and for kFP8Block only ⌈rows / 128⌉ rows.
+  const void* scales = nullptr;
   DType scale_dtype = DType::kF32;
+  const float* row_scales = nullptr;  // [rows]
+  const uint8_t* zeros = nullptr;     // Shaped like the scales, from 0 to 16.
+  std::shared_ptr<const void> owner;  // Of whatever above is not in a mapped file.
 };
 
-// Seeded weights, uniform around zero. Element i of all the matrices, in row-major order, is
-//   kBF16:      BF16(dummy_unit(seed, i) · limit)
-//   kFP8Block:  E4M3(dummy_unit(seed, i) · 448), and every scale is limit / 448.
+// Seeded weights within about ±limit. ops/dummy.h has the formulas.
 struct DummyWeights {
   uint64_t seed = 0;
   float limit = 0;
 };
-
-PLAIT_HOST_DEVICE constexpr float dummy_unit(uint64_t seed, uint64_t index) {
-  return 2 * unit_interval(keyed_bits(seed, index)) - 1;
-}
 
 // The parts, in order, are the rows of all sections. No part spans two sections, and a kFP8Block
 // part starts on a multiple of 128 rows within its section. They are read only during the load.

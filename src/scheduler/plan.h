@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cache/block_pool.h"
+#include "ops/device.h"
 #include "ops/step.h"
 
 namespace plait {
@@ -49,11 +50,6 @@ struct StepMember {
   int sample = kNoSample;  // Which of the step's draws is its own.
   RowRange scored;         // Prompt rows whose next token is scored.
   RowRange pooled;         // Prompt rows whose hidden states are wanted.
-};
-
-struct BlockCopy {
-  BlockId from = 0;
-  BlockId to = 0;
 };
 
 struct StepPlan {

@@ -14,6 +14,9 @@ class ForwardingBackend : public Backend {
   Device& device() override { return inner_.device(); }
   Scratch& scratch() override { return inner_.scratch(); }
   Matrix load_matrix(const MatrixSource& source) override { return inner_.load_matrix(source); }
+  std::string describe_kernel(const MatrixShape& shape) const override {
+    return inner_.describe_kernel(shape);
+  }
   double measure_read_bytes_per_second() override { return inner_.measure_read_bytes_per_second(); }
 
   void begin_step(const BeginStepArgs& args) override { inner_.begin_step(args); }

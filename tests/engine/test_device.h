@@ -36,6 +36,8 @@ class TestDevice final : public Device {
     ++copies;
     inner_.copy(to, from, bytes);
   }
+  void copy_blocks(const BlockCopies& copies) override { inner_.copy_blocks(copies); }
+  void transfer_blocks(const BlockCopies& copies) override { inner_.transfer_blocks(copies); }
   void fill(void* to, uint8_t value, size_t bytes) override { inner_.fill(to, value, bytes); }
   void synchronize() override { inner_.synchronize(); }
   std::unique_ptr<Event> make_event() override { return inner_.make_event(); }

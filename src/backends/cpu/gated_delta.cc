@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <string>
 
 #include "backends/cpu/ops.h"
@@ -13,6 +14,7 @@ namespace plait::cpu {
 namespace {
 
 constexpr int kBlockRows = 32;
+static_assert(kPageTokens % kBlockRows == 0, "A snapshot is taken at the end of a block.");
 constexpr int kHistory = kConvTaps - 1;
 
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::fabs(x))); }
@@ -27,7 +29,8 @@ class Block {
         slot_(seq.slot),
         start_(seq.start + first),
         first_row_(seq.first_row + first),
-        rows_(std::min(kBlockRows, seq.rows - first)) {}
+        rows_(std::min(kBlockRows, seq.rows - first)),
+        snapshot_(args.batch->snapshot_after(first_row_ + rows_ - 1)) {}
 
   static size_t floats(const GatedDeltaShape& shape) {
     return size_t{kBlockRows} * (2 * shape.key_dim + shape.value_dim);
@@ -51,21 +54,22 @@ class Block {
  private:
   // Convolves `width` channels, and moves their part of the window on.
   void convolve(int channel, int width, float* out) const {
-    auto* window =
-        reinterpret_cast<uint16_t*>(args_.batch->slots.unit(args_.conv_window, slot_, 0));
-    const auto entry = [&](int position) {
-      return window + position % kConvTaps * shape_.channels() + channel;
+    const auto entry = [&](int slot, int position) {
+      return reinterpret_cast<uint16_t*>(args_.batch->slots.unit(args_.conv_window, slot, 0)) +
+             position % kConvTaps * shape_.channels() + channel;
     };
     std::array<const uint16_t*, kHistory + kBlockRows> inputs{};
     for (int back = 1; back <= std::min(kHistory, start_); ++back) {
-      inputs[kHistory - back] = entry(start_ - back);
+      inputs[kHistory - back] = entry(slot_, start_ - back);
     }
     for (int r = 0; r < rows_; ++r) {
       inputs[kHistory + r] = args_.qkv.row<uint16_t>(first_row_ + r) + channel;
     }
     kernels_.convolve(inputs.data(), rows_, args_.conv_weight + channel * kConvTaps, width, out);
     for (int r = std::max(rows_ - kConvTaps, 0); r < rows_; ++r) {
-      std::copy_n(inputs[kHistory + r], width, entry(start_ + r));
+      std::copy_n(inputs[kHistory + r], width, entry(slot_, start_ + r));
+      if (snapshot_ == kNoSnapshot) continue;
+      std::copy_n(inputs[kHistory + r], width, entry(snapshot_, start_ + r));
     }
   }
 
@@ -84,6 +88,10 @@ class Block {
     auto* state = reinterpret_cast<float*>(args_.batch->slots.unit(args_.matrices, slot_, head));
     if (start_ == 0) std::fill_n(state, shape_.key_dim * dim, 0.0F);
     kernels_.delta_rule({rows_, shape_.key_dim, dim, q, k, decay.data(), beta.data(), v, state});
+    if (snapshot_ != kNoSnapshot) {
+      std::memcpy(args_.batch->slots.unit(args_.matrices, snapshot_, head), state,
+                  size_of(shape_.state_dtype) * shape_.key_dim * dim);
+    }
     for (int r = 0; r < rows_; ++r) {
       kernels_.gated_norm(v + r * dim, args_.z.row<uint16_t>(first_row_ + r) + head * dim, dim,
                           args_.norm, args_.out.row<uint16_t>(first_row_ + r) + head * dim);
@@ -97,6 +105,7 @@ class Block {
   int start_;
   int first_row_;
   int rows_;
+  int snapshot_;
 };
 
 }  // namespace

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "ops/dummy.h"
+
 namespace plait::cpu {
 namespace {
 

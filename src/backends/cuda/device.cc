@@ -108,7 +108,15 @@ Buffer CudaDevice::allocate(size_t bytes) {
 
 Buffer CudaDevice::allocate_pinned(size_t bytes) {
   void* address = nullptr;
-  check(cudaHostAlloc(&address, std::max<size_t>(bytes, 1), cudaHostAllocMapped));
+  const cudaError_t status =
+      cudaHostAlloc(&address, std::max<size_t>(bytes, 1), cudaHostAllocMapped);
+  if (status == cudaErrorMemoryAllocation) {
+    throw ConfigError(
+        str("The host cannot pin {} of memory. Free some, or lower "
+            "--kv-offloading-size.",
+            format_bytes(bytes)));
+  }
+  check(status);
   return {address, cudaFreeHost};
 }
 
@@ -122,6 +130,23 @@ void CudaDevice::copy(void* to, const void* from, size_t bytes) {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream()));
   }
   queue_.barrier();
+}
+
+void CudaDevice::copy_blocks(const BlockCopies& copies) {
+  cuda::copy_blocks(queue_, copies);
+  queue_.barrier();
+}
+
+void CudaDevice::transfer_blocks(const BlockCopies& copies) {
+  // With too many pending, the driver would block, and hold up the thread that launches steps.
+  constexpr int kMostPending = 128;
+  int pending = 0;
+  for (const BlockCopy& block : copies.blocks) {
+    check(cudaMemcpyAsync(copies.target(block), copies.source(block), copies.block_bytes,
+                          cudaMemcpyDefault, cudaStreamPerThread));
+    if (++pending % kMostPending == 0) check(cudaStreamSynchronize(cudaStreamPerThread));
+  }
+  check(cudaStreamSynchronize(cudaStreamPerThread));
 }
 
 void CudaDevice::fill(void* to, uint8_t value, size_t bytes) {

@@ -18,6 +18,8 @@ class CudaDevice final : public Device {
   Buffer allocate_pinned(size_t bytes) override;
 
   void copy(void* to, const void* from, size_t bytes) override;
+  void copy_blocks(const BlockCopies& copies) override;
+  void transfer_blocks(const BlockCopies& copies) override;
   void fill(void* to, uint8_t value, size_t bytes) override;
   void synchronize() override;
   std::unique_ptr<Event> make_event() override;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/cuda/memory.h"
 #include "backends/cuda/ptx/common.cuh"
 #include "base/portable.h"
@@ -18,6 +20,31 @@ __global__ void copy_kernel(CopyParams p) {
   const size_t i = size_t{blockIdx.x} * kThreads + threadIdx.x;
   wait_for_previous();
   if (i < p.words) p.to[i] = __ldcv(p.from + i);
+}
+
+constexpr int kBlocksPerLaunch = 256;
+
+struct BlockParams {
+  uint4* to;
+  const uint4* from;
+  size_t pieces;  // In a block.
+  BlockCopy blocks[kBlocksPerLaunch];
+};
+
+__global__ void copy_blocks_kernel(const __grid_constant__ BlockParams p) {
+  const BlockCopy block = p.blocks[blockIdx.y];
+  const size_t first = size_t{blockIdx.x} * kThreads * kReadsPerThread + threadIdx.x;
+  wait_for_previous();
+  uint4 pieces[kReadsPerThread];
+#pragma unroll
+  for (int i = 0; i < kReadsPerThread; ++i) {
+    pieces[i] = __ldcs(p.from + block.from * p.pieces + min(first + i * kThreads, p.pieces - 1));
+  }
+#pragma unroll
+  for (int i = 0; i < kReadsPerThread; ++i) {
+    const size_t piece = first + i * kThreads;
+    if (piece < p.pieces) p.to[block.to * p.pieces + piece] = pieces[i];
+  }
 }
 
 struct ReadParams {
@@ -44,6 +71,17 @@ void copy_words(Queue& queue, void* to, const void* from, size_t bytes) {
                           bytes / 4};
   queue.launch_always(
       copy_kernel, {.grid = dim3(ceil_div(params.words, kThreads)), .threads = kThreads}, params);
+}
+
+void copy_blocks(Queue& queue, const BlockCopies& copies) {
+  BlockParams params{static_cast<uint4*>(copies.to), static_cast<const uint4*>(copies.from),
+                     copies.block_bytes / sizeof(uint4)};
+  for (size_t first = 0; first < copies.blocks.size(); first += kBlocksPerLaunch) {
+    const size_t count = std::min<size_t>(kBlocksPerLaunch, copies.blocks.size() - first);
+    std::copy_n(&copies.blocks[first], count, params.blocks);
+    const dim3 grid(ceil_div(params.pieces, kThreads * kReadsPerThread), count);
+    queue.launch_always(copy_blocks_kernel, {.grid = grid, .threads = kThreads}, params);
+  }
 }
 
 void read_through(Queue& queue, void* buffer, size_t bytes) {

@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "backends/reference/matrix.h"
 #include "backends/reference/ops.h"
 #include "backends/reference/ranking.h"
@@ -5,9 +7,36 @@
 namespace plait::reference {
 namespace {
 
+Vector with_bias(const Matrix& matrix, const float* bias, int index, const Vector& x) {
+  Vector y = raw_products(matrix, index, {x})[0];
+  for (size_t n = 0; bias != nullptr && n < y.size(); ++n) y[n] += bias[index * y.size() + n];
+  return y;
+}
+
+Vector activate(ExpertActivation activation, const Vector& y) {
+  Vector h(activation == ExpertActivation::kSquaredReLU ? y.size() : y.size() / 2);
+  for (size_t n = 0; n < h.size(); ++n) {
+    if (activation == ExpertActivation::kSquaredReLU) {
+      h[n] = y[n] > 0 ? y[n] * y[n] : 0;
+    } else if (activation == ExpertActivation::kGELU) {
+      h[n] = y[n] * std::erfc(-y[n] / std::numbers::sqrt2) / 2 * y[h.size() + n];
+    } else {
+      h[n] = silu(y[n]) * y[h.size() + n];
+    }
+  }
+  return h;
+}
+
 Vector expert(const ExpertBank& bank, int index, const Vector& x) {
-  const Vector h = rounded_to_bf16(multiply(*bank.gate_up, index, {x})[0]);
-  return rounded_to_bf16(multiply(*bank.down, index, {h})[0]);
+  PLAIT_CHECK(bank.gate_up->shape.gated == (bank.activation != ExpertActivation::kSquaredReLU));
+  const Vector h = activate(bank.activation, with_bias(*bank.gate_up, bank.gate_up_bias, index, x));
+  return rounded_to_bf16(with_bias(*bank.down, bank.down_bias, index, rounded_to_bf16(h)));
+}
+
+// The contract takes this product in FP32.
+Vector weighted(Vector x, double weight) {
+  for (double& value : x) value = static_cast<float>(value * weight);
+  return rounded_to_bf16(std::move(x));
 }
 
 }  // namespace
@@ -38,9 +67,11 @@ void experts(const ExpertsArgs& args) {
     const Vector weights = read_row(args.weights, row);
     Vector sum = read_row(args.residual, row);
     for (int slot = 0; slot < slots; ++slot) {
-      const Vector y = slot < top_k ? expert(args.routed, args.ids.row<int32_t>(row)[slot], x)
-                                    : expert(args.shared, 0, x);
-      for (size_t i = 0; i < sum.size(); ++i) sum[i] += weights[slot] * y.at(i);
+      const Vector input = args.weight_on_input ? weighted(x, weights[slot]) : x;
+      const Vector y = slot < top_k ? expert(args.routed, args.ids.row<int32_t>(row)[slot], input)
+                                    : expert(args.shared, 0, input);
+      const double weight = args.weight_on_input ? 1 : weights[slot];
+      for (size_t i = 0; i < sum.size(); ++i) sum[i] += weight * y.at(i);
     }
     write_row(args.residual, row, sum);
   });

@@ -37,7 +37,7 @@ Vector convolve(const GatedDeltaArgs& args, int row) {
 // Steps 2 to 5, for one value head.
 Vector advance(const GatedDeltaArgs& args, int row, int head, const Vector& y) {
   const RowInfo& info = args.batch->rows[row];
-  const auto [key_heads, value_heads, key_dim, value_dim] = args.shape;
+  const auto [key_heads, value_heads, key_dim, value_dim, state_dtype] = args.shape;
   if (info.slot == kPaddingSlot) return Vector(value_dim);
   const int key_head = head / (value_heads / key_heads);
   const Vector q = unit_length(slice(y, key_head * key_dim, key_dim));
@@ -69,16 +69,27 @@ Vector advance(const GatedDeltaArgs& args, int row, int head, const Vector& y) {
   return o;
 }
 
+void take_snapshot(const Batch& batch, int row, FixedState state, int unit) {
+  const int32_t slot = batch.snapshot_after(row);
+  if (slot == kNoSnapshot) return;
+  std::copy_n(batch.slots.unit(state, batch.rows[row].slot, unit), state.unit_bytes,
+              batch.slots.unit(state, slot, unit));
+}
+
 }  // namespace
 
 void gated_delta(const GatedDeltaArgs& args) {
   const int rows = args.batch->shape.rows;
   const int dim = args.shape.value_dim;
   std::vector<Vector> y(rows);
-  for (int row = 0; row < rows; ++row) y[row] = convolve(args, row);
+  for (int row = 0; row < rows; ++row) {
+    y[row] = convolve(args, row);
+    take_snapshot(*args.batch, row, args.conv_window, 0);
+  }
   for_each_index(args.shape.value_heads, [&](int head) {
     for (int row = 0; row < rows; ++row) {
       write_row(args.out.col_range(head * dim, dim), row, advance(args, row, head, y[row]));
+      take_snapshot(*args.batch, row, args.matrices, head);
     }
   });
 }

@@ -7,6 +7,7 @@
 #include "backends/conformance/harness/stage.h"
 #include "backends/conformance/harness/suite.h"
 #include "backends/conformance/harness/tolerances.h"
+#include "ops/dummy.h"
 
 namespace plait::conformance {
 namespace {

@@ -5,6 +5,7 @@
 #include "backends/conformance/harness/stage.h"
 #include "backends/conformance/harness/suite.h"
 #include "backends/conformance/harness/weights.h"
+#include "ops/dummy.h"
 
 namespace plait::conformance {
 namespace {

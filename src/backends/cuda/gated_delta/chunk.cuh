@@ -62,6 +62,7 @@ struct PrepareParams {
   struct Chunk {
     Span span;
     bool follows_window;  // The inputs before it came in an earlier step.
+    int32_t snapshot;     // The slot that takes the state after it, or kNoSnapshot.
   } chunks[kSegmentChunks];
 };
 
@@ -72,6 +73,7 @@ struct ScanParams {
     Span span;
     int32_t first_chunk;
   } runs[kSegmentChunks];
+  int32_t snapshots[kSegmentChunks];  // By chunk.
 };
 
 void prepare(Queue& queue, const PrepareParams& params, int chunks);

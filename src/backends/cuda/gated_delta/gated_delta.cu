@@ -75,7 +75,7 @@ void gated_delta(Queue& queue, const GatedDeltaArgs& args) {
                     .matrices = args.matrices,
                     .heads_per_key = args.shape.value_heads / args.shape.key_heads};
   delta::run_recurrence(queue, layer, step.generating_seqs);
-  delta::run_prompts(queue, layer, batch.prompts);
+  delta::run_prompts(queue, layer, batch);
 
   const bool replays = step.generating_rows > step.generating_seqs;
   const int first_seq = replays ? 0 : step.generating_seqs;

@@ -129,7 +129,7 @@ void with_dims(const GatedDeltaShape& shape, const Body& body) {
 // sequences: more rows would overwrite entries that other blocks have yet to read.
 void run_recurrence(Queue& queue, const Layer& layer, int seqs);
 
-// In the chunked form. It writes no conv window.
-void run_prompts(Queue& queue, const Layer& layer, std::span<const SeqInfo> prompts);
+// In the chunked form. Of the conv windows it writes only those of snapshots.
+void run_prompts(Queue& queue, const Layer& layer, const Batch& batch);
 
 }  // namespace plait::cuda::delta

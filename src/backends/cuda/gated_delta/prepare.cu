@@ -325,6 +325,18 @@ __device__ void prepare_key_head(const Layer& layer, const Chunk& chunk, int key
   }
 }
 
+// By the blocks of all value heads together.
+__device__ void snapshot_window(const Layer& layer, const Chunk& chunk, int head) {
+  const int pieces = layer.shape.channels() / 8;
+  const Rows window = layer.window(chunk.snapshot);
+  for (int i = head * kThreads + threadIdx.x; i < (kConvTaps - 1) * pieces;
+       i += layer.shape.value_heads * kThreads) {
+    const int row = kChunkRows - 1 - i / pieces;
+    reinterpret_cast<uint4*>(window[window_entry(row)])[i % pieces] =
+        __ldcg(reinterpret_cast<const uint4*>(layer.qkv[chunk.span.first_row + row]) + i % pieces);
+  }
+}
+
 template <int kKeyDim, int kValueDim>
 __global__ void __launch_bounds__(kThreads, 4)
     prepare_kernel(const __grid_constant__ PrepareParams p) {
@@ -346,6 +358,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     auto& v = static_cast<Tile<kValueDim>*>(p.records.values)[index * shape.value_heads + head];
     convolve<kValueDim>(layer, chunk, layer.v_channel(head),
                         [&](int row, int piece, uint4 y) { v.piece(row, piece) = y; });
+    if (chunk.snapshot != kNoSnapshot) snapshot_window(layer, chunk, head);
   }
   // One block is enough to keep the kernels in order, and the others make room.
   if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous();

@@ -19,7 +19,8 @@ Records take_records(Scratch::Scope& scratch, const GatedDeltaShape& shape, size
 
 }  // namespace
 
-void run_prompts(Queue& queue, const Layer& layer, std::span<const SeqInfo> prompts) {
+void run_prompts(Queue& queue, const Layer& layer, const Batch& batch) {
+  const std::span<const SeqInfo> prompts = batch.prompts;
   if (prompts.empty()) return;
   // However these rows were shared among prompts, they would make no more chunks than this.
   const int most_chunks = prompts.back().first_row + prompts.back().rows;
@@ -49,7 +50,9 @@ void run_prompts(Queue& queue, const Layer& layer, std::span<const SeqInfo> prom
       } else {
         scanning.runs[runs - 1].span.rows += span.rows;
       }
-      preparing.chunks[chunks++] = {span, done == 0};
+      const int32_t snapshot = batch.snapshot_after(span.first_row + span.rows - 1);
+      scanning.snapshots[chunks] = snapshot;
+      preparing.chunks[chunks++] = {span, done == 0, snapshot};
       if (chunks == capacity) launch_segment();
     }
   }

@@ -190,12 +190,13 @@ __device__ void advance(Sums (&s)[kKeyDim / kPanelColumns], Stage<kKeyDim, kValu
   for (Sums& panel : s) Tensor::finish(panel);
 }
 
-template <int kKeyDim, int kValueDim>
+// `after(chunk)` runs when S has passed a chunk.
+template <int kKeyDim, int kValueDim, typename After>
 __device__ void scan_pipelined([[maybe_unused]] Sums (&s)[kKeyDim / kPanelColumns],
                                [[maybe_unused]] Stage<kKeyDim, kValueDim>* stages,
                                [[maybe_unused]] const Source<kKeyDim, kValueDim>& source,
                                [[maybe_unused]] GatedNorm<kValueDim>& norm,
-                               [[maybe_unused]] int chunks) {
+                               [[maybe_unused]] int chunks, [[maybe_unused]] After after) {
 #if PLAIT_HOPPER
   constexpr int kCount = kStages<true>;
   __shared__ uint64_t filled[kCount];
@@ -220,6 +221,7 @@ __device__ void scan_pipelined([[maybe_unused]] Sums (&s)[kKeyDim / kPanelColumn
       norm.template write<2 * half, 2 * half + 2>(chunk - 1, earlier);
       if (half == 1) norm.fetch_gates(chunk);
     });
+    after(chunk);
     fence_async_proxy();
     __syncthreads();
   }
@@ -227,10 +229,10 @@ __device__ void scan_pipelined([[maybe_unused]] Sums (&s)[kKeyDim / kPanelColumn
 #endif
 }
 
-template <int kKeyDim, int kValueDim>
+template <int kKeyDim, int kValueDim, typename After>
 __device__ void scan_in_turn(Sums (&s)[kKeyDim / kPanelColumns], Stage<kKeyDim, kValueDim>& stage,
                              const Source<kKeyDim, kValueDim>& source, GatedNorm<kValueDim>& norm,
-                             int chunks) {
+                             int chunks, After after) {
   for (int chunk = 0; chunk < chunks; ++chunk) {
     source.fetch(chunk, stage, [](uint32_t to, const void* from, uint32_t bytes) {
       for (uint32_t at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) {
@@ -242,6 +244,7 @@ __device__ void scan_in_turn(Sums (&s)[kKeyDim / kPanelColumns], Stage<kKeyDim, 
     wait_copies<0>();
     __syncthreads();
     advance<false>(s, stage, [](auto) {});
+    after(chunk);
     __syncthreads();
     norm.write(chunk, stage.values);
     __syncthreads();
@@ -261,8 +264,11 @@ __global__ void __launch_bounds__(2 * kValueDim, 1)
   const Span span = p.runs[blockIdx.y].span;
   const Source<kKeyDim, kValueDim> source(p, p.runs[blockIdx.y].first_chunk, head);
   GatedNorm<kValueDim> norm(layer, span, head);
-  auto& state = *reinterpret_cast<HeadState<kKeyDim, kValueDim>*>(
-      layer.slots.unit(layer.matrices, span.slot, head));
+  const auto state_of = [&](int slot) -> auto& {
+    return *reinterpret_cast<HeadState<kKeyDim, kValueDim>*>(
+        layer.slots.unit(layer.matrices, slot, head));
+  };
+  auto& state = state_of(span.slot);
   wait_for_previous();
   allow_next();  // Only now: the next `prepare` relies on the wait above.
 
@@ -273,17 +279,24 @@ __global__ void __launch_bounds__(2 * kValueDim, 1)
     float* to = &s[n / 8][n % 8 * 4];
     to[0] = part.x, to[1] = part.y, to[2] = part.z, to[3] = part.w;
   }
+  const auto store = [&](HeadState<kKeyDim, kValueDim>& to) {
+#pragma unroll
+    for (int n = 0; n < kKeyDim / 8; ++n) {
+      const float* from = &s[n / 8][n % 8 * 4];
+      to.matrix[warp][n][lane] = {from[0], from[1], from[2], from[3]};
+    }
+  };
+  const auto take_snapshot = [&](int chunk) {
+    const int slot = p.snapshots[p.runs[blockIdx.y].first_chunk + chunk];
+    if (slot != kNoSnapshot) store(state_of(slot));
+  };
   const int chunks = ceil_div(span.rows, kChunkRows);
   if constexpr (kHopper) {
-    scan_pipelined(s, stages, source, norm, chunks);
+    scan_pipelined(s, stages, source, norm, chunks, take_snapshot);
   } else {
-    scan_in_turn(s, *stages, source, norm, chunks);
+    scan_in_turn(s, *stages, source, norm, chunks, take_snapshot);
   }
-#pragma unroll
-  for (int n = 0; n < kKeyDim / 8; ++n) {
-    const float* from = &s[n / 8][n % 8 * 4];
-    state.matrix[warp][n][lane] = {from[0], from[1], from[2], from[3]};
-  }
+  store(state);
 
   // The matrix is up to date, so the log entries that generation will apply must do nothing.
   for (int i = 0; i < ((span.position + span.rows) & (kLogPeriod - 1)); ++i) {

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/matmul/quantize.cuh"
 #include "backends/cuda/weights/pack.h"
+#include "ops/dummy.h"
 
 namespace plait::cuda {
 namespace {

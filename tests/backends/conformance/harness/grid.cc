@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops/dummy.h"
 #include "ops/weights.h"
 
 namespace plait::conformance {

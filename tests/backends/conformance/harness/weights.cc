@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "backends/conformance/harness/grid.h"
+#include "ops/dummy.h"
 
 namespace plait::conformance {
 namespace {
