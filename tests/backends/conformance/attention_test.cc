@@ -50,7 +50,7 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
 
 Case attention(const char* name, const Setup& setup, const Scenario& scenario = page_edges()) {
   return {"attention", name, [=](Rig& rig) {
-            const auto [heads, kv_heads, dim, gated] = setup.shape;
+            const auto [heads, kv_heads, dim, gated, cache_dtype] = setup.shape;
             const StateDecl other{.unit_bytes = 12};
             check_mixer(rig,
                         {.decls = {other, setup.shape.cache(), other},

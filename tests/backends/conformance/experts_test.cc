@@ -15,9 +15,6 @@ namespace {
 
 using Tensors = std::span<const Tensor>;
 
-constexpr auto kBF16 = WeightFormat::kBF16;
-constexpr auto kFP8 = WeightFormat::kFP8Block;
-
 Case route(const char* name, const Routing& routing) {
   return {"route", name, [=](Rig& rig) {
             constexpr int kRows = 37;
@@ -90,7 +87,7 @@ void route_non_finite(Rig& rig) {
 }
 
 struct Bank {
-  WeightFormat format = kBF16;
+  Format format = kBF16;
   int inner = 0;  // 0: none.
 };
 
@@ -102,21 +99,30 @@ struct Layer {
   Bank shared;
   bool renormalize = true;
   int router_copies = 1;  // Of its distinct rows. More than one makes logits tie.
+  ExpertActivation activation = ExpertActivation::kSiLU;
+  bool biases = false;
+  bool weight_on_input = false;  // Not for moe.
 
   Routing routing() const { return {experts, top_k, renormalize, shared.inner > 0}; }
   int distinct_rows() const { return width > 1024 ? 16 : 37; }
 
   MatrixShape gate_up(const Bank& bank, int count) const {
-    return {bank.format, count, 2 * bank.inner, width, true};
+    const bool gated = activation != ExpertActivation::kSquaredReLU;
+    return bank.format.shape(count, (gated ? 2 : 1) * bank.inner, width, gated);
   }
   MatrixShape down(const Bank& bank, int count) const {
-    return {bank.format, count, width, bank.inner};
+    return bank.format.shape(count, width, bank.inner);
   }
 
   ExpertBank load(Rig& rig, uint64_t seed, const Bank& bank, int count) const {
     if (bank.inner == 0) return {};
-    return {rig.load(Weights::random(seed, gate_up(bank, count)).source()),
-            rig.load(Weights::random(seed + 1, down(bank, count)).source())};
+    const MatrixShape first = gate_up(bank, count);
+    const auto bias = [&](int size) {
+      return biases ? rig.constant(random_floats(seed + size, count * size, -1, 1)) : nullptr;
+    };
+    return {rig.load(Weights::random(seed, first, bank.format.stored).source()),
+            rig.load(Weights::random(seed + 1, down(bank, count), bank.format.stored).source()),
+            activation, bias(first.rows), bias(width)};
   }
 
   const Matrix* load_router(Rig& rig) const {
@@ -129,10 +135,17 @@ struct Layer {
     return rig.load(source);
   }
 
-  // The routed experts' format is the coarser one in every case.
+  // That of the coarser bank.
   Tolerance tolerance(const Rig& rig, bool normed) const {
-    const MatrixShape first = gate_up(routed, 1);
-    const MatrixShape second = down(routed, 1);
+    const Tolerance first = tolerance(rig, normed, routed);
+    const Tolerance second = shared.inner > 0 ? tolerance(rig, normed, shared) : first;
+    return {std::max(first.mean, second.mean), std::max(first.peak, second.peak)};
+  }
+
+  Tolerance tolerance(const Rig& rig, bool normed, const Bank& bank) const {
+    MatrixShape first = gate_up(bank, 1);
+    first.gated = true;  // A square multiplies two sums as well.
+    const MatrixShape second = down(bank, 1);
     Tolerance inner = product_tolerance(first, rig.short_fp8_sums());
     if (normed) inner = inner + carried_into(first, kScalarMath);
     return carried_into(second, inner) + product_tolerance(second, rig.short_fp8_sums());
@@ -157,26 +170,27 @@ Grid random_ids(int rows, const Layer& layer) {
   return ids;
 }
 
-Case experts(const char* name, const Layer& layer) {
-  return {"experts", name, [=](Rig& rig) {
-            const int rows = layer.distinct_rows();
-            Grid weights = random_grid(2, DType::kF32, rows, layer.routing().slots(), 0.5F);
-            const auto load = [&](Rig& on) -> RowwiseOp::Calls {
-              return {[&on, routed = layer.load(on, 10, layer.routed, layer.experts),
-                       shared = layer.load(on, 20, layer.shared, 1)](Tensors t) {
-                on.backend().experts({t[0], t[1], t[2], routed, shared, t[3]});
-              }};
-            };
-            check_rowwise(rig, {{{"x", random_activations(1, rows, layer.width)},
-                                 {"ids", random_ids(rows, layer)},
-                                 {"weights", weights},
-                                 {"residual", random_grid(3, DType::kBF16, rows, layer.width, 0.5F),
-                                  layer.tolerance(rig, false)}},
-                                load});
+Case experts(const std::string& name, const Layer& layer) {
+  return {
+      "experts", name, [=](Rig& rig) {
+        const int rows = layer.distinct_rows();
+        Grid weights = random_grid(2, DType::kF32, rows, layer.routing().slots(), 0.5F);
+        const auto load = [&](Rig& on) -> RowwiseOp::Calls {
+          return {[&on, &layer, routed = layer.load(on, 10, layer.routed, layer.experts),
+                   shared = layer.load(on, 20, layer.shared, 1)](Tensors t) {
+            on.backend().experts({t[0], t[1], t[2], routed, shared, t[3], layer.weight_on_input});
           }};
+        };
+        check_rowwise(rig, {{{"x", random_activations(1, rows, layer.width)},
+                             {"ids", random_ids(rows, layer)},
+                             {"weights", weights},
+                             {"residual", random_grid(3, DType::kBF16, rows, layer.width, 0.5F),
+                              layer.tolerance(rig, false)}},
+                            load});
+      }};
 }
 
-Case moe(const char* name, const Layer& layer) {
+Case moe(const std::string& name, const Layer& layer) {
   return {"moe", name, [=](Rig& rig) {
             const auto load = [&](Rig& on) -> RowwiseOp::Calls {
               const MoeArgs fixed{.norm = {on.constant(random_floats(9, layer.width, 1, 2)), 0.01F},
@@ -238,6 +252,54 @@ const Case kCases[] = {
     moe("large_35b_fp8", kQwen35B),
     moe("large_30b_bf16", kQwen30B),
 };
+
+void add_both(std::vector<Case>& cases, const std::string& name, const Layer& layer) {
+  cases.push_back(experts(name, layer));
+  if (!layer.weight_on_input) cases.push_back(moe(name, layer));
+}
+
+void add_variants(std::vector<Case>& cases, const Format& f) {
+  const Layer plain{f.cols(136), 5, 2, {f, f.cols(72)}, {f, f.cols(40)}};
+  const auto add = [&](const char* name, ExpertActivation activation, bool biases, bool on_input) {
+    Layer layer = plain;
+    layer.activation = activation;
+    layer.biases = biases;
+    layer.weight_on_input = on_input;
+    add_both(cases, f.named(name), layer);
+  };
+  add("gelu", ExpertActivation::kGELU, false, false);
+  add("squared_relu_biases", ExpertActivation::kSquaredReLU, true, false);
+  add("biases", ExpertActivation::kSiLU, true, false);
+  add("weight_on_input", ExpertActivation::kSiLU, false, true);
+}
+
+std::vector<Case> format_cases() {
+  std::vector<Case> cases;
+  for (const Format& f : kFormats) {
+    add_both(cases, f.named("shared"), {f.cols(200), 5, 2, {f, f.cols(136)}, {f, f.cols(40)}});
+  }
+  for (const Format& f : {kFP8Row, kInt8, kInt4G128, kNVFP4}) {
+    add_both(cases, f.named("whole_blocks"), {256, 12, 3, {f, 128}, {f, 128}});
+  }
+  for (const auto& [f, other] : {std::pair{kInt8, kBF16},
+                                 {kInt8Static, kInt8},
+                                 {kFP8Row, kFP8},
+                                 {kInt4G32Zeros, kBF16},
+                                 {kNVFP4, kFP8RowStatic},
+                                 {kMXFP4, kInt4G128}}) {
+    add_both(cases, f.named("with_shared_") + other.name, {160, 6, 2, {f, 64}, {other, 160}});
+  }
+  add_both(cases, kInt8.named("unshared"), {128, 8, 2, {kInt8, 64}, {}, false});
+  for (const Format& f : {kBF16, kFP8, kInt8, kMXFP4}) add_variants(cases, f);
+  for (const Format& f : kLargeFormats) {
+    add_both(cases, std::string("large_35b_") + f.name, {2048, 256, 8, {f, 512}, {f, 512}});
+  }
+  cases.push_back(
+      moe("large_35b_int4_g128_with_shared_bf16", {2048, 256, 8, {kInt4G128, 512}, {kBF16, 512}}));
+  return cases;
+}
+
+const std::vector<Case> kFormatCases = format_cases();
 
 }  // namespace
 }  // namespace plait::conformance

@@ -9,20 +9,14 @@ namespace {
 
 using Tensors = std::span<const Tensor>;
 
-constexpr auto kBF16 = WeightFormat::kBF16;
-constexpr auto kFP8 = WeightFormat::kFP8Block;
-
 struct Product {
-  WeightFormat format = kBF16;
+  Format format = kBF16;
   int n = 0;
   bool gated = false;
   bool bias = false;
   DType out = DType::kBF16;
-  DType stored = DType::kBF16;
 
-  MatrixShape shape(int k) const {
-    return {.format = format, .rows = n, .cols = k, .gated = gated};
-  }
+  MatrixShape shape(int k) const { return format.shape(1, n, k, gated); }
 
   Operand output(int rows, const Tolerance& tolerance) const {
     const int cols = gated ? n / 2 : n;
@@ -31,7 +25,7 @@ struct Product {
   }
 
   Projection load(Rig& rig, uint64_t seed, int k) const {
-    return {.weight = rig.load(Weights::random(seed, shape(k), stored).source()),
+    return {.weight = rig.load(Weights::random(seed, shape(k), format.stored).source()),
             .bias = bias ? rig.constant(random_floats(seed, n, -1, 1)) : nullptr};
   }
 };
@@ -57,7 +51,7 @@ Case rms_norm(const char* name, int width) {
           }};
 }
 
-Case linear(const char* name, int k, const Product& product, bool accumulate = false) {
+Case linear(const std::string& name, int k, const Product& product, bool accumulate = false) {
   return {"linear", name, [=](Rig& rig) {
             const int rows = distinct_rows(product.n, k);
             Operand out =
@@ -76,7 +70,7 @@ Case linear(const char* name, int k, const Product& product, bool accumulate = f
           }};
 }
 
-Case norm_linear(const char* name, int k, const std::vector<Product>& products) {
+Case norm_linear(const std::string& name, int k, const std::vector<Product>& products) {
   return {"norm_linear", name, [=](Rig& rig) {
             const int rows = distinct_rows(products[0].n, k);
             RowwiseOp op{.operands = {{"x", random_activations(1, rows, k)}},
@@ -105,7 +99,7 @@ Case norm_linear(const char* name, int k, const std::vector<Product>& products) 
           }};
 }
 
-Case mlp(const char* name, WeightFormat format, int width, int inner) {
+Case mlp(const std::string& name, const Format& format, int width, int inner) {
   return {"mlp", name, [=](Rig& rig) {
             const Product gate_up{.format = format, .n = 2 * inner, .gated = true};
             const Product down{.format = format, .n = width};
@@ -130,6 +124,8 @@ Case mlp(const char* name, WeightFormat format, int width, int inner) {
           }};
 }
 
+constexpr Format kInt8Coarse{"", WeightFormat::kInt8Row, {InputRule::kStatic, 0.04F}};
+
 const Case kCases[] = {
     rms_norm("width8", 8),
     rms_norm("width576", 576),
@@ -137,16 +133,17 @@ const Case kCases[] = {
 
     linear("bf16_k256_n256", 256, {.n = 256}),
     linear("bf16_k576_n257_bias", 576, {.n = 257, .bias = true}),
-    linear("bf16_k576_n257_to_f32", 576, {.n = 257, .out = DType::kF32, .stored = DType::kF32}),
+    linear("bf16_k576_n257_to_f32", 576,
+           {.format = kBF16.stored_as(DType::kF32), .n = 257, .out = DType::kF32}),
     linear("bf16_k8_n1", 8, {.n = 1, .bias = true, .out = DType::kF32}),
-    linear("bf16_k40_n24_from_f16", 40, {.n = 24, .stored = DType::kF16}),
+    linear("bf16_k40_n24_from_f16", 40, {.format = kBF16.stored_as(DType::kF16), .n = 24}),
     linear("bf16_k200_n576_accumulate_bias", 200, {.n = 576, .bias = true}, true),
     linear("bf16_k4104_n72_accumulate", 4104, {.n = 72}, true),
     linear("bf16_k576_n400_gated", 576, {.n = 400, .gated = true}),
     linear("fp8_k256_n256", 256, {.format = kFP8, .n = 256}),
     linear("fp8_k576_n257_bias", 576, {.format = kFP8, .n = 257, .bias = true}),
     linear("fp8_k576_n257_to_f32", 576,
-           {.format = kFP8, .n = 257, .out = DType::kF32, .stored = DType::kF32}),
+           {.format = kFP8.stored_as(DType::kF32), .n = 257, .out = DType::kF32}),
     linear("fp8_k40_n24", 40, {.format = kFP8, .n = 24}),
     linear("fp8_k200_n576_accumulate_bias", 200, {.format = kFP8, .n = 576, .bias = true}, true),
     linear("fp8_k4104_n72_accumulate", 4104, {.format = kFP8, .n = 72}, true),
@@ -163,6 +160,30 @@ const Case kCases[] = {
                 {{.format = kFP8, .n = 128},
                  {.format = kFP8, .n = 144, .gated = true},
                  {.n = 9, .bias = true, .out = DType::kF32}}),
+    // Projections may share a quantised input only if their rules are equal.
+    norm_linear("mixed_int8_rules", 200,
+                {{.format = kInt8, .n = 72},
+                 {.format = kInt8Static, .n = 40},
+                 {.format = kInt8StaticZero, .n = 33, .bias = true},
+                 {.format = kInt8Coarse, .n = 16},
+                 {.format = kInt8A16, .n = 24},
+                 {.format = kInt8, .n = 8}}),
+    norm_linear("mixed_fp8_row_and_block", 328,
+                {{.format = kFP8Row, .n = 72},
+                 {.format = kFP8, .n = 136},
+                 {.format = kFP8RowStatic, .n = 48, .gated = true},
+                 {.format = kFP8A16, .n = 24},
+                 {.format = kInt8, .n = 9, .out = DType::kF32}}),
+    norm_linear("mixed_int4_nvfp4_mxfp4", 288,
+                {{.format = kInt4G128Zeros, .n = 136},
+                 {.format = kNVFP4, .n = 40},
+                 {.format = kFP8Row, .n = 64},
+                 {.format = kMXFP4, .n = 24},
+                 {.n = 12}}),
+    norm_linear("large_35b_int8_dynamic_delta_input_all", 2048,
+                {{.format = kInt8, .n = 12288}, {.format = kInt8, .n = 64}}),
+    norm_linear("large_35b_nvfp4_head", 2048,
+                {{.format = kNVFP4, .n = 248320, .out = DType::kF32}}),
     norm_linear("large_35b_delta_input", 2048, {{.format = kFP8, .n = 12288}, {.n = 64}}),
     norm_linear("large_27b_attention_input", 5120, {{.n = 14336}}),
 
@@ -171,6 +192,34 @@ const Case kCases[] = {
     mlp("fp8_partial_blocks", kFP8, 576, 200),
     mlp("large_27b_fp8", kFP8, 5120, 17408),
 };
+
+// No width here is a multiple of 128, so the last group of scales is short.
+std::vector<Case> format_cases() {
+  std::vector<Case> cases;
+  for (const Format& f : kFormats) {
+    cases.insert(
+        cases.end(),
+        {linear(f.named("bias"), f.cols(328), {.format = f, .n = 257, .bias = true}),
+         linear(f.named("tiny_to_f32"), f.cols(24), {.format = f, .n = 19, .out = DType::kF32}),
+         linear(f.named("deep_accumulate"), f.cols(2056), {.format = f, .n = 40, .bias = true},
+                true),
+         linear(f.named("gated"), f.cols(200), {.format = f, .n = 272, .gated = true}),
+         norm_linear(f.named("and_bf16"), f.cols(264), {{.format = f, .n = 136}, {.n = 12}}),
+         mlp(f.name, f, f.cols(200), f.cols(136))});
+  }
+  for (const Format& f : kLargeFormats) {
+    const std::string large = "large_35b_" + f.named("");
+    cases.insert(cases.end(), {linear(large + "output", 4096, {.format = f, .n = 2048}, true),
+                               norm_linear(large + "delta_input", 2048,
+                                           {{.format = f, .n = 12288}, {.n = 64}})});
+  }
+  for (const Format& f : {kInt8, kInt4G128}) {
+    cases.push_back(mlp(std::string("large_27b_") + f.name, f, 5120, 17408));
+  }
+  return cases;
+}
+
+const std::vector<Case> kFormatCases = format_cases();
 
 }  // namespace
 }  // namespace plait::conformance

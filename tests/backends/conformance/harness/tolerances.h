@@ -15,12 +15,19 @@ inline constexpr Tolerance kScalarMath{.mean = 0x1p-18, .peak = 0x1p-16};
 
 // A product with exact inputs. Each of K additions may lose a unit in the last place, since tensor
 // cores truncate. Hopper's FP8 ones keep only 13 fraction bits within a group of 128 terms, whose
-// errors have random signs: √128 · 2⁻¹³ ≈ 2⁻⁹·⁵.
+// errors have random signs: √128 · 2⁻¹³ ≈ 2⁻⁹·⁵. A sum of integers loses nothing, so only its
+// scaling counts. A kInt4 weight may be rounded to BF16 twice, each time by up to 2⁻⁸ and by a
+// third of that on average. The scale's error may be common to a whole sum; the weights' have
+// random signs.
 inline Tolerance product_tolerance(const MatrixShape& shape, bool short_fp8_sums) {
-  const double sum = (shape.cols + 64) * 0x1p-23;
+  const bool integers = shape.format == WeightFormat::kInt8Row && shape.quantizes_input();
+  const double sum = ((integers ? 0 : shape.cols) + 64) * 0x1p-23;
   Tolerance result{.mean = sum / 8, .peak = sum};
-  if (shape.format == WeightFormat::kFP8Block && short_fp8_sums) {
+  if (shape.quantizes_input() && !integers && short_fp8_sums) {
     result = result + Tolerance{.mean = 0x1p-9, .peak = 0x1p-6};
+  }
+  if (shape.format == WeightFormat::kInt4) {
+    result = result + Tolerance{.mean = 0x1p-8, .peak = 0x1p-6};
   }
   // A gate multiplies two such sums, and its results are smaller than either.
   return shape.gated ? result * 4 + kScalarMath : result;
@@ -29,10 +36,12 @@ inline Tolerance product_tolerance(const MatrixShape& shape, bool short_fp8_sums
 // What a product adds to that when its inputs have an error δ before they are rounded for it. With
 // values a step s apart, one input in s / δ lands on the wrong neighbour, so the error becomes
 // √(δ·s). One large input among few can move an output by a multiple of s, however small δ is.
+// INT8's step is 1/127 of the largest input, which after a gate is up to 16 times their size. So it
+// counts as E4M3's.
 inline Tolerance carried_into(const MatrixShape& shape, const Tolerance& inputs) {
-  const bool fp8 = shape.format == WeightFormat::kFP8Block;
-  const double mean = inputs.mean + std::sqrt(inputs.mean * (fp8 ? 0x1p-3 : 0x1p-7));
-  return {.mean = shape.gated ? 2 * mean : mean, .peak = fp8 ? 0x1p-2 : 0x1p-5};
+  const bool bytes = shape.quantizes_input();
+  const double mean = inputs.mean + std::sqrt(inputs.mean * (bytes ? 0x1p-3 : 0x1p-7));
+  return {.mean = shape.gated ? 2 * mean : mean, .peak = bytes ? 0x1p-2 : 0x1p-5};
 }
 
 // Probabilities are each off by up to half a BF16 step. An element of q or k that rounds the other
