@@ -23,6 +23,9 @@ class CpuBackend final : public Backend {
   Matrix load_matrix(const MatrixSource& source) override {
     return cpu::load_matrix(context_, *device_, source);
   }
+  std::string describe_kernel(const MatrixShape& shape) const override {
+    return cpu::describe_kernel(context_.kernels, shape);
+  }
   double measure_read_bytes_per_second() override;
 
   void begin_step(const BeginStepArgs& args) override {
@@ -73,9 +76,9 @@ double CpuBackend::measure_read_bytes_per_second() {
 
 const Kernels& find_kernels(const std::string& instruction_set) {
   std::string names;
-  for (const Kernels* kernels : runnable_kernels()) {
-    if (instruction_set.empty() || instruction_set == kernels->name) return *kernels;
-    names.append(names.empty() ? "" : ", ").append(kernels->name);
+  for (const Kernels& kernels : runnable_kernels()) {
+    if (instruction_set.empty() || instruction_set == kernels.name) return kernels;
+    names.append(names.empty() ? "" : ", ").append(kernels.name);
   }
   throw ConfigError("There are no " + instruction_set + " kernels for this CPU. Use one of " +
                     names + ".");
@@ -85,7 +88,7 @@ const Kernels& find_kernels(const std::string& instruction_set) {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Kernels* kernels : runnable_kernels()) names.emplace_back(kernels->name);
+  for (const Kernels& kernels : runnable_kernels()) names.emplace_back(kernels.name);
   return names;
 }
 

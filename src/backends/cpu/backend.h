@@ -15,7 +15,7 @@ struct Options {
   std::string instruction_set;
 };
 
-// Those that this build has kernels for and this CPU can run, fastest first: "AVX3", "AVX2", ...
+// Those that this build has kernels for and this CPU can run, fastest first: "AMX", "AVX3", ...
 std::vector<std::string> instruction_sets();
 
 // Throws ConfigError for options that this machine cannot meet.

@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
+#include <utility>
 
+#include "backends/cpu/inputs.h"
 #include "backends/cpu/matmul.h"
 #include "backends/cpu/ops.h"
 
@@ -32,30 +35,47 @@ void route_row(const RouteArgs& args, int row, int32_t* order) {
   if (routing.shared) weights[routing.top_k] = 1 / (1 + std::exp(-logits[routing.experts]));
 }
 
+Finish finish_of(ExpertActivation activation) {
+  if (activation == ExpertActivation::kSquaredReLU) return Finish::kSquaredReLU;
+  return activation == ExpertActivation::kGELU ? Finish::kGELU : Finish::kSiLU;
+}
+
 // The working memory of a bank, with a row for each slot that it serves.
 struct BankRows {
-  BankRows() = default;
-  BankRows(const Kernels& kernels, Scratch::Scope& scope, ExpertBank bank, int rows)
+  BankRows(const Context& context, Scratch::Scope& scope, ExpertBank bank, int rows)
       : bank(bank),
-        x(kernels, scope, rows, bank.gate_up->shape.cols, bank.gate_up->shape.format),
+        x(context, scope, rows, bank.gate_up->shape),
         inner(scope.take(rows, bank.down->shape.cols)),
-        inner_tiles(kernels, scope, rows, inner.cols, bank.down->shape.format),
+        inner_input(context, scope, rows, bank.down->shape),
         y(scope.take(rows, bank.down->shape.rows)) {}
 
+  // The two products of expert `matrix`, which was given these rows.
+  Matmul first(int matrix, int row, int rows) const {
+    return {x.tiles.row_range(row, rows),
+            {bank.gate_up, bank.gate_up_bias, inner.row_range(row, rows)},
+            finish_of(bank.activation),
+            matrix};
+  }
+  Matmul second(int matrix, int row, int rows) const {
+    return {inner_input.tiles.row_range(row, rows),
+            {bank.down, bank.down_bias, y.row_range(row, rows)},
+            Finish::kStore,
+            matrix};
+  }
+
   ExpertBank bank;
-  Tiles x;
+  ProductInput x;
   Tensor inner;
-  Tiles inner_tiles;
+  ProductInput inner_input;
   Tensor y;
 };
 
-// An expert that has slots, and the rows of its bank that they were given.
-struct ActiveExpert {
-  const BankRows* bank;
-  int matrix;
-  int first;
-  int rows;
-  const int32_t* sources;  // The input row of each, or null if they are all rows in order.
+// One row of one expert's products.
+struct Visit {
+  int row;     // Of the op.
+  int slot;    // Within that row.
+  int expert;  // Among the active ones.
+  int index;   // Among that expert's rows.
 };
 
 class Mixture {
@@ -66,79 +86,113 @@ class Mixture {
         experts_(args.routed.gate_up->shape.count),
         top_k_(args.ids.cols),
         slots_(args.x.rows * top_k_),
-        routed_(context.kernels, scope, args.routed, slots_),
-        shared_(has_shared() ? BankRows(context.kernels, scope, args.shared, args.x.rows)
-                             : BankRows()),
+        routed_(context, scope, args.routed, slots_),
+        quantized_(context.kernels, scope, args.x.rows, args.routed.gate_up->shape),
         cursors_(scope.take_array<int32_t>(experts_)),
-        sources_(scope.take_array<int32_t>(slots_)),
         places_(scope.take_array<int32_t>(slots_)),
-        active_(scope.take_array<ActiveExpert>(experts_ + 1)),
-        matmuls_(scope.take_array<Matmul>(experts_ + 1)),
-        sums_(context, scope, args.x.cols) {}
+        visits_(scope.take_array<Visit>(slots_ + args.x.rows)),
+        firsts_(scope.take_array<Matmul>(experts_ + 1)),
+        seconds_(scope.take_array<Matmul>(experts_ + 1)),
+        floats_(context, scope, args.x.cols),
+        weighted_(context, scope, args.x.cols) {
+    if (args.shared.gate_up != nullptr) shared_.emplace(context, scope, args.shared, args.x.rows);
+  }
 
   void run() {
     sort_slots();
-    multiply_all([&](const ActiveExpert& expert) {
-      const BankRows& bank = *expert.bank;
-      const Tiles x = bank.x.row_range(expert.first, expert.rows);
-      for (int r = 0; r < expert.rows; ++r) {
-        x.set_row(r, args_.x.row<uint16_t>(expert.sources != nullptr ? expert.sources[r] : r));
-      }
-      const Tensor out = bank.inner.row_range(expert.first, expert.rows);
-      return Matmul{x, {.weight = bank.bank.gate_up, .out = out}, expert.matrix};
+    if (!args_.weight_on_input && args_.routed.gate_up->shape.quantizes_input()) {
+      context_.for_runs(args_.x.rows, kRowsPerTask, [&](int first, int end, int /*thread*/) {
+        for (int r = first; r < end; ++r) quantized_.quantize(r, args_.x.row<uint16_t>(r));
+      });
+    }
+    for_visits([&](const Visit& visit, int thread) {
+      firsts_[visit.expert].x.set_row(visit.index, input_of(visit, thread));
     });
-    multiply_all([&](const ActiveExpert& expert) {
-      const BankRows& bank = *expert.bank;
-      const Tiles x = bank.inner_tiles.row_range(expert.first, expert.rows);
-      for (int r = 0; r < expert.rows; ++r)
-        x.set_row(r, bank.inner.row<uint16_t>(expert.first + r));
-      const Tensor out = bank.y.row_range(expert.first, expert.rows);
-      return Matmul{x, {.weight = bank.bank.down, .out = out}, expert.matrix};
+    multiply(context_, std::span(firsts_, active_));
+    for_visits([&](const Visit& visit, int thread) {
+      const uint16_t* inner = firsts_[visit.expert].projection.out.row<uint16_t>(visit.index);
+      seconds_[visit.expert].x.set_row(visit.index,
+                                       bank_of(visit).inner_input.rows.quantize(thread, inner));
     });
-    context_.for_runs(args_.x.rows, kRowsPerTask, [&](int first, int end, int thread) {
-      for (int row = first; row < end; ++row) combine(row, sums_[thread]);
-    });
+    multiply(context_, std::span(seconds_, active_));
+    context_.for_runs(args_.x.rows, rows_per_task(args_.x.rows),
+                      [&](int first, int end, int thread) {
+                        for (int row = first; row < end; ++row) combine(row, floats_[thread]);
+                      });
   }
 
  private:
-  bool has_shared() const { return args_.shared.gate_up != nullptr; }
   int expert_of(int slot) const { return args_.ids.row<int32_t>(slot / top_k_)[slot % top_k_]; }
+  const BankRows& bank_of(const Visit& visit) const {
+    return visit.slot < top_k_ ? routed_ : *shared_;
+  }
+  int rows_per_task(int rows) const {
+    return std::min(ceil_div(rows, context_.pool.threads()), kRowsPerTask);
+  }
+
+  // Returns the expert's number among the active ones.
+  int activate(const BankRows& bank, int matrix, int first, int rows) {
+    firsts_[active_] = bank.first(matrix, first, rows);
+    seconds_[active_] = bank.second(matrix, first, rows);
+    return active_++;
+  }
 
   void sort_slots() {
-    if (has_shared()) active_[active_count_++] = {&shared_, 0, 0, args_.x.rows, nullptr};
+    if (shared_) {
+      const int expert = activate(*shared_, 0, 0, args_.x.rows);
+      for (int r = 0; r < args_.x.rows; ++r) visits_[slots_ + r] = {r, top_k_, expert, r};
+    }
     std::fill_n(cursors_, experts_, 0);
     for (int slot = 0; slot < slots_; ++slot) {
       PLAIT_CHECK(expert_of(slot) >= 0 && expert_of(slot) < experts_);
       ++cursors_[expert_of(slot)];
     }
-    for (int expert = 0, first = 0; expert < experts_; ++expert) {
-      const int rows = cursors_[expert];
-      if (rows > 0) active_[active_count_++] = {&routed_, expert, first, rows, sources_ + first};
-      cursors_[expert] = first;
-      first += rows;
+    for (int matrix = 0, first = 0; matrix < experts_; ++matrix) {
+      const int rows = std::exchange(cursors_[matrix], first);
+      if (rows == 0) continue;
+      const int expert = activate(routed_, matrix, first, rows);
+      for (int r = 0; r < rows; ++r) visits_[first++] = {.expert = expert, .index = r};
     }
     for (int slot = 0; slot < slots_; ++slot) {
       places_[slot] = cursors_[expert_of(slot)]++;
-      sources_[places_[slot]] = slot / top_k_;
+      visits_[places_[slot]].row = slot / top_k_;
+      visits_[places_[slot]].slot = slot % top_k_;
     }
   }
 
-  template <typename Prepare>
-  void multiply_all(const Prepare& prepare) const {
-    context_.pool.run(active_count_,
-                      [&](int i, int /*thread*/) { matmuls_[i] = prepare(active_[i]); });
-    multiply(context_, std::span(matmuls_, active_count_));
+  template <typename Work>
+  void for_visits(const Work& work) const {
+    const int visits = slots_ + (shared_ ? args_.x.rows : 0);
+    context_.for_runs(visits, rows_per_task(visits), [&](int first, int end, int thread) {
+      for (int i = first; i < end; ++i) work(visits_[i], thread);
+    });
+  }
+
+  InputRow input_of(const Visit& visit, int thread) const {
+    const uint16_t* x = args_.x.row<uint16_t>(visit.row);
+    const QuantizedRows& own = bank_of(visit).x.rows;
+    if (!args_.weight_on_input) {
+      return own.form() == quantized_.form() ? quantized_.row(visit.row, x)
+                                             : own.quantize(thread, x);
+    }
+    context_.kernels.widen(x, args_.x.cols, floats_[thread]);
+    context_.kernels.narrow(floats_[thread], args_.x.cols,
+                            args_.weights.row<float>(visit.row)[visit.slot], nullptr,
+                            weighted_[thread]);
+    return own.quantize(thread, weighted_[thread]);
   }
 
   void combine(int row, float* sum) const {
     const Kernels& kernels = context_.kernels;
     const int width = args_.x.cols;
-    const float* weights = args_.weights.row<float>(row);
+    const auto weight = [&](int slot) {
+      return args_.weight_on_input ? 1 : args_.weights.row<float>(row)[slot];
+    };
     std::fill_n(sum, width, 0.0F);
     for (int i = 0; i < top_k_; ++i) {
-      kernels.add_bf16(sum, routed_.y.row<uint16_t>(places_[row * top_k_ + i]), weights[i], width);
+      kernels.add_bf16(sum, routed_.y.row<uint16_t>(places_[row * top_k_ + i]), weight(i), width);
     }
-    if (has_shared()) kernels.add_bf16(sum, shared_.y.row<uint16_t>(row), weights[top_k_], width);
+    if (shared_) kernels.add_bf16(sum, shared_->y.row<uint16_t>(row), weight(top_k_), width);
     kernels.add_bf16(sum, args_.residual.row<uint16_t>(row), 1, width);
     kernels.narrow(sum, width, 1, nullptr, args_.residual.row<uint16_t>(row));
   }
@@ -149,14 +203,16 @@ class Mixture {
   int top_k_;
   int slots_;  // The routed ones of all rows.
   BankRows routed_;
-  BankRows shared_;
-  int32_t* cursors_;  // [experts] For the counting sort.
-  int32_t* sources_;  // [slots] The input row of each row of `routed_`.
-  int32_t* places_;   // [slots] Each slot's row of `routed_`.
-  ActiveExpert* active_;
-  int active_count_ = 0;
-  Matmul* matmuls_;
-  PerThread<float> sums_;
+  std::optional<BankRows> shared_;
+  QuantizedRows quantized_;  // Each row of x, once for all its slots.
+  int32_t* cursors_;         // [experts] For the counting sort.
+  int32_t* places_;          // [slots] Each slot's row of `routed_`.
+  Visit* visits_;            // For each row of `routed_`, then of `shared_`.
+  Matmul* firsts_;           // For each expert that has slots.
+  Matmul* seconds_;
+  int active_ = 0;
+  PerThread<float> floats_;
+  PerThread<uint16_t> weighted_;
 };
 
 }  // namespace

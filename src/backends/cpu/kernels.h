@@ -7,15 +7,17 @@
 #include <vector>
 
 #include "ops/norm.h"
+#include "ops/weights.h"
 
 namespace plait::cpu {
 
 // Every product, attention's too, is of a tile by a panel.
 //
-// A panel is kPanelWidth outputs, as [depth / 2][kPanelWidth][2]: each 32-bit lane holds two BF16
-// inputs of one output. A lane sums its own output from the first pair to the last, so no sum
+// A panel is kPanelWidth outputs. In BF16 it is [depth / 2][kPanelWidth][2]: each 32-bit lane holds
+// two inputs of one output. A lane sums its own output from the first input to the last, so no sum
 // crosses lanes, and neither the rows in a tile nor the width of a vector can change a bit.
-// A tile is up to Kernels::tile_rows rows, as [depth / kTileStep][rows][kTileStep].
+// A tile is a few rows, as [depth / step][rows][step]. The constants are those of the kernels that
+// use vector registers, and TileKernel has each kernel's own.
 inline constexpr int kPanelWidth = 32;
 inline constexpr int kHalfPanel = kPanelWidth / 2;
 inline constexpr int kTileStep = 8;
@@ -25,6 +27,65 @@ inline constexpr int kMaxTileRows = 12;
 constexpr int64_t panel_index(int n, int k, int width = kPanelWidth) {
   return (int64_t{k / 2} * width + n) * 2 + k % 2;
 }
+
+// The most rows in any tile.
+inline constexpr int kMaxMatrixRows = 32;
+// How far ahead of a stream of weights to ask for it. The CPU's own prefetcher stops at each page.
+inline constexpr int kStreamAheadBytes = 4096;
+// A kernel may read this far past the end of a tile, though no result depends on it.
+inline constexpr int kTileSlackBytes = 1024;
+
+struct TileProduct {
+  const std::byte* tile;
+  int rows;
+  const void* panel;
+  int depth;            // A multiple of the kernel's step.
+  float* sums;          // [rows, kPanelWidth], with room for a whole tile's. I32 for integers.
+  bool resume = false;  // Goes on from what `sums` hold, to the same bits as one deeper product.
+  bool cold = false;    // The panel is not in a cache yet.
+};
+
+// One way to multiply, and the layouts that it reads.
+struct TileKernel {
+  const char* name;  // For people.
+  int rows;          // In a full tile.
+  int step;
+  int element_bytes;  // In a tile.
+  int lane_inputs;    // Its panels are [depth / lane_inputs][kPanelWidth][lane_inputs].
+  int cache_bytes;    // The weights that stay in the L2 cache while tiles pass.
+  // Writes row `row` of a tile of `rows`, and zeros up to the next step. `depth` is a multiple
+  // of 8.
+  void (*pack_row)(const uint16_t* x, int depth, std::byte* tile, int rows, int row);
+  void (*product)(const TileProduct& args);
+};
+
+// A panel whose weights are expanded for each use. Bytes are [depth][kPanelWidth], and nibbles
+// [depth / 8][kPanelWidth][8]. With four bits, each group of inputs has a scale for each output, in
+// BF16 for kInt4 and otherwise as stored, and then a byte for each zero.
+struct PackedPanel {
+  WeightFormat format;
+  const uint8_t* elements;
+  const uint8_t* groups;
+  int group_cols;
+  int group_bytes;
+  bool zeros;
+};
+
+// E4M3 elements and scales expand to values this much too small.
+inline constexpr float kE4M3Shortfall = 0x1p8F;
+// The inputs that one expansion covers fill at most this much of the L1 cache.
+inline constexpr int kExpandedBytes = 16 << 10;
+// INT8 inputs are x̂ plus this, since x86 multiplies unsigned by signed bytes.
+inline constexpr int kInt8InputOffset = 128;
+
+// What becomes of a panel's sums, once the bias is added.
+enum class Finish : uint8_t {
+  kStore,
+  kAccumulate,
+  kSquaredReLU,
+  kSiLU,  // Of the first half of the panel, times the second half.
+  kGELU,  // Likewise.
+};
 
 // One query's softmax over the keys so far.
 struct RunningSoftmax {
@@ -47,28 +108,48 @@ struct DeltaRows {
 
 struct Kernels {
   const char* name;
-  int tile_rows;
-  int tile_element_bytes;  // Tiles hold BF16 where the CPU multiplies it, and otherwise FP32.
+  int tile_rows;  // That of `vectors`.
 
-  // simd/product-inl.h. Depths are multiples of kTileStep, and sums are [rows, kPanelWidth].
+  // simd/product-inl.h, simd/integer-inl.h and simd/amx-inl.h
 
-  // Writes row `row` of a tile of `rows`.
+  // BF16 in vector registers. Its tiles hold BF16 where the CPU multiplies that, and else FP32.
+  TileKernel vectors;
+  TileKernel bf16;  // The fastest for BF16, which may be the same.
+  TileKernel int8;
+  // Those of `vectors`, for attention. A narrower panel is read up to kPanelWidth outputs all the
+  // same; the extra sums mean nothing.
   void (*pack_row)(const uint16_t* x, int depth, std::byte* tile, int rows, int row);
-  // A narrower panel is read up to kPanelWidth outputs all the same; the extra sums mean nothing.
   void (*product)(const std::byte* tile, int rows, const uint16_t* panel, int width, int depth,
                   float* sums);
-  // E4M3 to BF16, for weights and for one group of activations, whose scale is returned. Each is
-  // off by a power of two, and the two cancel in a product.
-  void (*widen_e4m3)(const uint8_t* weights, int count, uint16_t* out);
-  float (*quantize)(const uint16_t* x, int count, uint16_t* out);
+
+  // simd/expand-inl.h. All take the tiles of `bf16`, and both ways give the same bits.
+
+  int expanded_depth;  // Fills kExpandedBytes.
+  // Writes `depth` inputs from `first` on, as a panel for `expanded_product`.
+  void (*expand)(const PackedPanel& panel, int first, int depth, void* out);
+  void (*expanded_product)(const TileProduct& args);
+  // For tiles of up to `packed_rows`: expands in registers.
+  int packed_rows;
+  void (*packed_product)(const PackedPanel& panel, int first, int depth, const std::byte* tile,
+                         int rows, float* sums);
+
+  // simd/scaling-inl.h
+
+  // Each returns the scale, and writes up to the next multiple of kHalfPanel. E4M3 values are
+  // written as BF16, and integers with kInt8InputOffset.
+  float (*quantize_e4m3)(const uint16_t* x, int count, const InputRule& rule, uint16_t* out);
+  float (*quantize_int8)(const uint16_t* x, int count, const InputRule& rule, uint16_t* out);
+  // In these two, null row scales are 1.
   // totals += row_scales[row] · half_scales[half of the panel] · sums
   void (*add_scaled)(const float* sums, int rows, const float* row_scales, const float* half_scales,
                      float* totals);
-  // Rounds the first `count` sums of each row, plus `bias` if any, into `out` from column `first`.
-  void (*store_sums)(const float* sums, const float* bias, bool accumulate, const Tensor& out,
-                     int first, int count);
-  // Likewise SiLU(first half) · second half.
-  void (*store_gated)(const float* sums, const Tensor& out, int first, int count);
+  // sums ← row_scales[row] · scales[n] · sums, which with `excess` are I32 and excess[n] too large.
+  void (*scale_sums)(float* sums, int rows, const float* row_scales, const float* scales,
+                     const int32_t* excess);
+  // Rounds `count` results of each row into `out` from column `first`. `bias` is the whole
+  // matrix's, or null.
+  void (*finish)(const float* sums, const float* bias, Finish finish, const Tensor& out, int first,
+                 int count);
 
   // simd/rows-inl.h
 
@@ -108,6 +189,6 @@ struct Kernels {
 };
 
 // Those that this CPU can run, fastest first.
-std::vector<const Kernels*> runnable_kernels();
+const std::vector<Kernels>& runnable_kernels();
 
 }  // namespace plait::cpu

@@ -1,6 +1,7 @@
 // Work      A task is a block of rows by a run of panels. The panels stay in the L2 cache while the
 //           tiles pass, and each tile meets a panel over its whole depth, with sums in registers.
-// Order     That of kernels.h; FP8 groups are scaled and added from first to last. How the work is
+//           A packed panel is expanded a slice at a time into the L1 cache, for many tiles at once.
+// Order     That of kernels.h; FP8 blocks are scaled and added from first to last. How the work is
 //           split changes no bit.
 #include "backends/cpu/matmul.h"
 
@@ -12,85 +13,105 @@
 namespace plait::cpu {
 namespace {
 
-constexpr int kBlockRows = 48 * kMaxTileRows;
-constexpr int64_t kTaskWeightBytes = 256 << 10;
+constexpr int kMaxTaskRows = 576;
 constexpr int kTasksPerThread = 4;  // At least, so that threads finish together.
-// The rows that share one widening of FP8 weights.
-constexpr int kWidenedRows = 4 * kMaxTileRows;
+constexpr int kTilesPerExpansion = 16;
+
+void prefetch(const void* data, int bytes) {
+  for (int i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(data) + i, 0, 2);
+}
 
 class Task {
  public:
   Task(const Kernels& kernels, const Matmul& matmul, int index)
       : kernels_(kernels),
         matmul_(matmul),
-        weights_(*matmul.projection.weight),
-        layout_(weights_.shape) {
-    const int blocks = ceil_div(matmul.x.rows(), kBlockRows);
-    first_row_ = index % blocks * kBlockRows;
-    end_row_ = std::min(first_row_ + kBlockRows, matmul.x.rows());
+        shape_(matmul.projection.weight->shape),
+        layout_(kernels, shape_) {
+    const int blocks = ceil_div(matmul.x.rows(), matmul.rows_per_task);
+    first_row_ = index % blocks * matmul.rows_per_task;
+    end_row_ = std::min(first_row_ + matmul.rows_per_task, matmul.x.rows());
     first_panel_ = index / blocks * matmul.panels_per_task;
     end_panel_ = std::min(first_panel_ + matmul.panels_per_task, layout_.panels);
   }
 
   void run() const {
-    const bool fp8 = weights_.shape.format == WeightFormat::kFP8Block;
-    const int step = fp8 ? kWidenedRows : kernels_.tile_rows;
+    alignas(64) std::array<float, kTilesPerExpansion * kMaxMatrixRows * kPanelWidth> sums;
+    prefetch(panel_at(first_panel_).elements, kStreamAheadBytes);
+    const int step = layout_.kernel.rows * (layout_.packed ? kTilesPerExpansion : 1);
     for (int row = first_row_; row < end_row_; row += step) {
       const int rows = std::min(step, end_row_ - row);
-      for (int panel = first_panel_; panel < end_panel_; ++panel) {
-        alignas(64) std::array<float, kWidenedRows * kPanelWidth> sums;
-        const int64_t index = int64_t{matmul_.matrix} * layout_.panels + panel;
-        if (fp8) {
-          sum_fp8(row, rows, index, sums.data());
+      const Tiles::Tile tile = matmul_.x.tile(row);
+      for (int index = first_panel_; index < end_panel_; ++index) {
+        const Panel panel = panel_at(index);
+        if (row == first_row_) prefetch(panel.scales, layout_.row_bytes);
+        if (layout_.packed) {
+          sum_packed(panel, row, rows, sums.data());
         } else {
-          kernels_.product(matmul_.x.tile(row).data, rows, elements<uint16_t>(index), kPanelWidth,
-                           weights_.shape.cols, sums.data());
+          layout_.kernel.product({.tile = tile.data,
+                                  .rows = rows,
+                                  .panel = panel.elements,
+                                  .depth = layout_.depth,
+                                  .sums = sums.data(),
+                                  .cold = row == first_row_});
         }
-        store(sums.data(), row, rows, panel);
+        // With one group, the scales of consecutive tiles are consecutive.
+        if (panel.scales != nullptr) {
+          kernels_.scale_sums(sums.data(), rows, tile.scales, panel.scales, panel.excess);
+        }
+        finish(sums.data(), row, rows, index);
       }
     }
   }
 
  private:
-  template <typename T>
-  const T* elements(int64_t panel) const {
-    return static_cast<const T*>(weights_.elements.get()) + panel * layout_.elements;
+  Panel panel_at(int index) const {
+    return layout_.panel(*matmul_.projection.weight,
+                         int64_t{matmul_.matrix} * layout_.panels + index);
   }
 
-  void sum_fp8(int row, int rows, int64_t panel, float* totals) const {
-    const float* scales =
-        static_cast<const float*>(weights_.scales.get()) + panel * layout_.groups * 2;
-    std::fill_n(totals, rows * kPanelWidth, 0.0F);
-    for (int group = 0; group < layout_.groups; ++group) {
-      const int k = group * kScaleBlock;
-      const int depth = std::min(kScaleBlock, weights_.shape.cols - k);
-      alignas(64) std::array<uint16_t, kScaleBlock * kPanelWidth> widened;
-      kernels_.widen_e4m3(elements<uint8_t>(panel) + k * kPanelWidth, depth * kPanelWidth,
-                          widened.data());
-      for (int r = 0; r < rows; r += kernels_.tile_rows) {
+  void sum_packed(const Panel& panel, int row, int rows, float* totals) const {
+    const PackedPanel packed{shape_.format,       panel.elements,      panel.groups,
+                             shape_.scale_cols(), layout_.group_bytes, shape_.zeros};
+    const bool blocks = shape_.format == WeightFormat::kFP8Block;
+    const bool in_registers = rows <= kernels_.packed_rows;
+    const int slice = blocks ? kScaleBlock : in_registers ? layout_.depth : kernels_.expanded_depth;
+    alignas(64) std::array<std::byte, kExpandedBytes> expanded;
+    alignas(64) std::array<float, kMaxMatrixRows * kPanelWidth> block_sums;
+    if (blocks) std::fill_n(totals, rows * kPanelWidth, 0.0F);
+    for (int k = 0; k < layout_.depth; k += slice) {
+      const int depth = std::min(slice, layout_.depth - k);
+      if (!in_registers) kernels_.expand(packed, k, depth, expanded.data());
+      for (int r = 0; r < rows; r += layout_.kernel.rows) {
         const Tiles::Tile tile = matmul_.x.tile(row + r);
-        alignas(64) std::array<float, kMaxTileRows * kPanelWidth> sums;
-        kernels_.product(tile.from(k), tile.rows, widened.data(), kPanelWidth, depth, sums.data());
-        kernels_.add_scaled(sums.data(), tile.rows, tile.scales + group * tile.rows,
-                            scales + group * 2, totals + r * kPanelWidth);
+        float* sums = blocks ? block_sums.data() : totals + r * kPanelWidth;
+        if (in_registers) {
+          kernels_.packed_product(packed, k, depth, tile.from(k), tile.rows, sums);
+        } else {
+          kernels_.expanded_product(
+              {tile.from(k), tile.rows, expanded.data(), depth, sums, !blocks && k > 0});
+        }
+        if (!blocks) continue;
+        const int group = k / kScaleBlock;
+        kernels_.add_scaled(
+            sums, tile.rows, tile.scales != nullptr ? tile.scales + group * tile.rows : nullptr,
+            reinterpret_cast<const float*>(panel.groups) + 2 * group, totals + r * kPanelWidth);
       }
     }
   }
 
-  void store(const float* sums, int row, int rows, int panel) const {
-    const Tensor out = matmul_.projection.out.row_range(row, rows);
+  void finish(const float* sums, int row, int rows, int panel) const {
+    const Projection& projection = matmul_.projection;
+    const float* bias = projection.bias;
+    if (bias != nullptr) bias += int64_t{matmul_.matrix} * shape_.rows;
     const int first = panel * layout_.outputs;
-    const int count = std::min(layout_.outputs, out.cols - first);
-    if (weights_.shape.gated) {
-      kernels_.store_gated(sums, out, first, count);
-    } else {
-      kernels_.store_sums(sums, matmul_.projection.bias, matmul_.accumulate, out, first, count);
-    }
+    kernels_.finish(sums, bias, matmul_.finish, projection.out.row_range(row, rows), first,
+                    std::min(layout_.outputs, projection.out.cols - first));
   }
 
   const Kernels& kernels_;
   const Matmul& matmul_;
-  const Matrix& weights_;
+  const MatrixShape& shape_;
   PanelLayout layout_;
   int first_row_;
   int end_row_;
@@ -98,25 +119,40 @@ class Task {
   int end_panel_;
 };
 
+// Returns the number of tasks, each of which has about `share` bytes of weights.
+int split(Matmul& matmul, const PanelLayout& layout, int64_t share) {
+  const int rows = matmul.x.rows();
+  const int64_t cache = layout.kernel.cache_bytes;
+  int64_t panels = std::max<int64_t>(std::min(share, cache) / layout.bytes, 1);
+  int blocks = ceil_div(rows, kMaxTaskRows);
+  // Rows that outgrow the cache are fetched again by every task, so squarer tasks fetch less.
+  while (rows / blocks * matmul.x.row_bytes() > cache && 2 * panels * layout.bytes <= cache &&
+         rows / blocks > 2 * panels * kPanelWidth) {
+    blocks *= 2;
+    panels *= 2;
+  }
+  matmul.rows_per_task = round_up(ceil_div(rows, blocks), layout.kernel.rows);
+  matmul.panels_per_task = static_cast<int>(panels);
+  return ceil_div(layout.panels, panels) * ceil_div(rows, matmul.rows_per_task);
+}
+
 }  // namespace
 
 void multiply(const Context& context, std::span<Matmul> matmuls) {
   int64_t bytes = 0;
   for (const Matmul& matmul : matmuls) {
-    const PanelLayout layout(matmul.projection.weight->shape);
-    bytes += layout.bytes * layout.panels * ceil_div(matmul.x.rows(), kBlockRows);
+    const PanelLayout layout(context.kernels, matmul.projection.weight->shape);
+    bytes += layout.bytes * layout.panels * ceil_div(matmul.x.rows(), kMaxTaskRows);
   }
-  const int64_t task_bytes =
-      std::min(kTaskWeightBytes, bytes / (kTasksPerThread * context.pool.threads()));
+  if (bytes == 0) return;
   int tasks = 0;
   for (Matmul& matmul : matmuls) {
     const MatrixShape& shape = matmul.projection.weight->shape;
     PLAIT_CHECK(matmul.projection.out.cols == shape.section_rows());
-    const PanelLayout layout(shape);
-    matmul.panels_per_task = static_cast<int>(std::max<int64_t>(task_bytes / layout.bytes, 1));
+    PLAIT_CHECK(shape.gated == (matmul.finish >= Finish::kSiLU));
     matmul.first_task = tasks;
-    tasks +=
-        ceil_div(layout.panels, matmul.panels_per_task) * ceil_div(matmul.x.rows(), kBlockRows);
+    tasks += split(matmul, PanelLayout(context.kernels, shape),
+                   bytes / (kTasksPerThread * context.pool.threads()));
   }
   context.pool.run(tasks, [&](int task, int /*thread*/) {
     const Matmul& matmul = *(std::partition_point(matmuls.begin(), matmuls.end(),

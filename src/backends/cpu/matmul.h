@@ -9,12 +9,13 @@
 namespace plait::cpu {
 
 struct Matmul {
-  Tiles x;  // In the format of the weights.
-  Projection projection;
+  Tiles x;                // In the form that the weights want.
+  Projection projection;  // Its bias is that of all the matrices.
+  Finish finish = Finish::kStore;
   int matrix = 0;  // Which of the weights' matrices.
-  bool accumulate = false;
 
   // How `multiply` split it.
+  int rows_per_task = 0;
   int panels_per_task = 0;
   int first_task = 0;
 };

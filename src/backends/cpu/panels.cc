@@ -2,126 +2,146 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
-#include "ops/dummy.h"
+#include "backends/cpu/source_rows.h"
 
 namespace plait::cpu {
 namespace {
 
-// The rows of a source, numbered through all its sections.
-class SourceRows {
- public:
-  explicit SourceRows(const MatrixSource& source) : source_(source) {
-    int64_t rows = 0;
-    for (const MatrixPart& part : source.parts) ends_.push_back(rows += part.rows);
-    PLAIT_CHECK(source.dummy || rows == int64_t{source.shape.count} * source.shape.rows);
-  }
+// A sum of this many products of 255 and 128 still fits 32 bits.
+constexpr int kMaxIntegerCols = 1 << 16;
 
-  // The row in its matrix's format: where it lies, or else made in `buffer`.
-  const void* elements(int64_t row, uint16_t* buffer) const {
-    const int cols = source_.shape.cols;
-    const bool fp8 = source_.shape.format == WeightFormat::kFP8Block;
-    if (source_.dummy) {
-      const auto [seed, limit] = *source_.dummy;
-      for (int k = 0; k < cols; ++k) {
-        const float unit = dummy_unit(seed, row * cols + k);
-        if (fp8) {
-          reinterpret_cast<uint8_t*>(buffer)[k] = float_to_e4m3(unit * kE4M3Max);
-        } else {
-          buffer[k] = float_to_bf16(unit * limit);
-        }
-      }
-      return buffer;
-    }
-    const auto [part, index] = find(row);
-    PLAIT_CHECK(fp8 == (part.dtype == DType::kF8E4M3));
-    const void* data =
-        static_cast<const std::byte*>(part.data) + index * cols * size_of(part.dtype);
-    if (fp8 || part.dtype == DType::kBF16) return data;
-    for (int k = 0; k < cols; ++k) buffer[k] = float_to_bf16(load_as_float(data, part.dtype, k));
-    return buffer;
-  }
+bool multiplies_integers(const MatrixShape& shape) {
+  return shape.format == WeightFormat::kInt8Row && shape.quantizes_input();
+}
 
-  float scale(int64_t row, int group) const {
-    if (source_.dummy) return source_.dummy->limit / kE4M3Max;
-    const auto [part, index] = find(row);
-    return load_as_float(part.scales, part.scale_dtype,
-                         index / kScaleBlock * ceil_div(source_.shape.cols, kScaleBlock) + group);
-  }
+int group_bytes_of(const MatrixShape& shape) {
+  if (shape.format == WeightFormat::kFP8Block) return 2 * sizeof(float);
+  return kPanelWidth * (shape.format != WeightFormat::kInt4 ? 1 : shape.zeros ? 3 : 2);
+}
 
- private:
-  struct Place {
-    const MatrixPart& part;
-    int64_t index;
-  };
-
-  Place find(int64_t row) const {
-    const auto end = std::upper_bound(ends_.begin(), ends_.end(), row);
-    const MatrixPart& part = source_.parts[end - ends_.begin()];
-    return {part, row - (*end - part.rows)};
-  }
-
-  const MatrixSource& source_;
-  std::vector<int64_t> ends_;
-};
-
-template <typename Element>
-void scatter_row(const void* row, int cols, std::byte* panel, int n) {
-  for (int k = 0; k < cols; k += 2) {
-    std::memcpy(panel + panel_index(n, k) * sizeof(Element),
-                static_cast<const std::byte*>(row) + k * sizeof(Element), 2 * sizeof(Element));
+// Each output has kBytes together.
+template <int kBytes>
+void scatter(const uint8_t* row, int row_bytes, uint8_t* panel, int n) {
+  for (int i = 0; i < row_bytes; i += kBytes) {
+    std::memcpy(panel + i * kPanelWidth + n * kBytes, row + i, kBytes);
   }
 }
 
-// `panel` counts through all the matrices.
-void fill_panel(const Matrix& matrix, const SourceRows& source, int panel, uint16_t* buffer) {
-  const MatrixShape& shape = matrix.shape;
-  const PanelLayout layout(shape);
-  const bool fp8 = shape.format == WeightFormat::kFP8Block;
-  std::byte* elements = static_cast<std::byte*>(matrix.elements.get()) + panel * layout.bytes;
-  float* scales =
-      fp8 ? static_cast<float*>(matrix.scales.get()) + int64_t{panel} * layout.groups * 2 : nullptr;
-  std::memset(elements, 0, layout.bytes);
-  if (fp8) std::fill_n(scales, layout.groups * 2, 0.0F);
-  for (int n = 0; n < kPanelWidth; ++n) {
-    const int output = panel % layout.panels * layout.outputs + n % layout.outputs;
-    if (output >= shape.section_rows()) continue;
-    const int64_t row = int64_t{panel / layout.panels} * shape.rows +
-                        n / layout.outputs * shape.section_rows() + output;
-    const auto scatter = fp8 ? scatter_row<uint8_t> : scatter_row<uint16_t>;
-    scatter(source.elements(row, buffer), shape.cols, elements, n);
-    if (!fp8 || n % kHalfPanel != 0) continue;
-    for (int group = 0; group < layout.groups; ++group) {
-      scales[group * 2 + n / kHalfPanel] = source.scale(row, group);
+void fill_groups(const MatrixShape& shape, const PanelLayout& layout, const SourceRow& row,
+                 uint8_t* group, int n) {
+  if (shape.format == WeightFormat::kFP8Block && n % kHalfPanel != 0) return;
+  for (int i = 0; i < layout.groups; ++i, group += layout.group_bytes) {
+    if (shape.format == WeightFormat::kFP8Block) {
+      reinterpret_cast<float*>(group)[n / kHalfPanel] = row.group_scale(i) * kE4M3Shortfall;
+    } else if (shape.format == WeightFormat::kInt4) {
+      reinterpret_cast<uint16_t*>(group)[n] = float_to_bf16(row.group_scale(i));
+      if (shape.zeros) group[2 * kPanelWidth + n] = row.zero(i);
+    } else {
+      group[n] = row.group_code(i);
     }
+  }
+}
+
+void fill_output(const MatrixShape& shape, const PanelLayout& layout, const SourceRow& row,
+                 const Panel& panel, int n, uint16_t* buffer) {
+  const int bits = bits_of(shape.format);
+  const int together = layout.integers ? layout.kernel.lane_inputs : bits == 8 ? 1 : 4;
+  const uint8_t* elements = row.elements(buffer);
+  const auto copy = together == 1 ? scatter<1> : together == 2 ? scatter<2> : scatter<4>;
+  copy(elements, shape.cols * bits / 8, panel.elements, n);
+  if (panel.scales != nullptr) {
+    const bool e4m3 = shape.format != WeightFormat::kInt8Row;
+    panel.scales[n] = row.row_scale() * (e4m3 ? kE4M3Shortfall : 1);
+  }
+  if (panel.excess != nullptr) {
+    const auto* values = reinterpret_cast<const int8_t*>(elements);
+    panel.excess[n] =
+        (kInt8InputOffset + shape.input.zero) * std::accumulate(values, values + shape.cols, 0);
+  }
+  fill_groups(shape, layout, row, panel.groups, n);
+}
+
+void fill_panel(const Matrix& matrix, const PanelLayout& layout, const SourceRows& source,
+                int index, uint16_t* buffer) {
+  const MatrixShape& shape = matrix.shape;
+  const Panel panel = layout.panel(matrix, index);
+  std::memset(panel.elements, 0, layout.bytes);
+  if (layout.scale_bytes > 0) std::memset(panel.groups - layout.row_bytes, 0, layout.scale_bytes);
+  for (int n = 0; n < kPanelWidth; ++n) {
+    const int output = index % layout.panels * layout.outputs + n % layout.outputs;
+    if (output >= shape.section_rows()) continue;
+    const int64_t row = int64_t{index / layout.panels} * shape.rows +
+                        n / layout.outputs * shape.section_rows() + output;
+    fill_output(shape, layout, source[row], panel, n, buffer);
   }
 }
 
 }  // namespace
 
+const TileKernel& kernel_for(const Kernels& kernels, const MatrixShape& shape) {
+  return multiplies_integers(shape) ? kernels.int8 : kernels.bf16;
+}
+
+std::string describe_kernel(const Kernels& kernels, const MatrixShape& shape) {
+  const PanelLayout layout(kernels, shape);
+  return std::string(layout.kernel.name) + " (" + kernels.name + ")" +
+         (layout.packed ? ", expanding weights as they are read" : "");
+}
+
+PanelLayout::PanelLayout(const Kernels& kernels, const MatrixShape& shape)
+    : kernel(kernel_for(kernels, shape)),
+      integers(multiplies_integers(shape)),
+      packed(shape.format != WeightFormat::kBF16 && !integers),
+      outputs(shape.gated ? kHalfPanel : kPanelWidth),
+      panels(ceil_div(shape.section_rows(), outputs)),
+      depth(round_up(shape.cols, kernel.step)),
+      bytes(int64_t{depth} * kPanelWidth * bits_of(shape.format) / 8),
+      groups(shape.scale_cols() > 0 ? ceil_div(shape.cols, shape.scale_cols()) : 0),
+      group_bytes(group_bytes_of(shape)),
+      row_bytes(kPanelWidth * 4 *
+                (integers                       ? 2
+                 : has_row_scales(shape.format) ? 1
+                                                : 0)),
+      scale_bytes(row_bytes + groups * group_bytes) {}
+
+Panel PanelLayout::panel(const Matrix& matrix, int64_t index) const {
+  uint8_t* scales = static_cast<uint8_t*>(matrix.scales.get()) + index * scale_bytes;
+  return {.elements = static_cast<uint8_t*>(matrix.elements.get()) + index * bytes,
+          .scales = row_bytes > 0 ? reinterpret_cast<float*>(scales) : nullptr,
+          .excess = integers ? reinterpret_cast<int32_t*>(scales) + kPanelWidth : nullptr,
+          .groups = scales + row_bytes};
+}
+
 Matrix load_matrix(const Context& context, Device& device, const MatrixSource& source) {
   const MatrixShape& shape = source.shape;
-  PLAIT_CHECK(shape.cols % kTileStep == 0);
-  const PanelLayout layout(shape);
+  PLAIT_CHECK(shape.cols % (bits_of(shape.format) == 4 ? 32 : kTileStep) == 0);
+  const PanelLayout layout(context.kernels, shape);
+  if (layout.integers && shape.cols > kMaxIntegerCols) {
+    throw ConfigError("An INT8 matrix has " + std::to_string(shape.cols) +
+                      " inputs, and the CPU's 32-bit sums allow " +
+                      std::to_string(kMaxIntegerCols) + ". Use --activation-dtype bfloat16.");
+  }
   const int panels = shape.count * layout.panels;
   Matrix matrix{.shape = shape, .elements = device.allocate(panels * layout.bytes)};
-  if (shape.format == WeightFormat::kFP8Block) {
-    matrix.scales = device.allocate(sizeof(float) * panels * layout.groups * 2);
-  }
+  if (layout.scale_bytes > 0) matrix.scales = device.allocate(int64_t{panels} * layout.scale_bytes);
   const SourceRows rows(source);
-  std::vector<uint16_t> buffers(int64_t{shape.cols} * context.pool.threads());
+  const int64_t stride = round_up(shape.cols, 64);
+  std::vector<uint16_t> buffers(stride * context.pool.threads());
   context.pool.run(panels, [&](int panel, int thread) {
-    fill_panel(matrix, rows, panel, buffers.data() + int64_t{shape.cols} * thread);
+    fill_panel(matrix, layout, rows, panel, buffers.data() + stride * thread);
   });
   return matrix;
 }
 
-void unpack_row(const Matrix& matrix, int row, uint16_t* out) {
-  const uint16_t* panel = static_cast<const uint16_t*>(matrix.elements.get()) +
-                          row / kPanelWidth * PanelLayout(matrix.shape).elements;
+void unpack_row(const Kernels& kernels, const Matrix& matrix, int row, uint16_t* out) {
+  const uint8_t* panel =
+      PanelLayout(kernels, matrix.shape).panel(matrix, row / kPanelWidth).elements;
   for (int k = 0; k < matrix.shape.cols; k += 2) {
-    std::memcpy(out + k, panel + panel_index(row % kPanelWidth, k), 2 * sizeof(uint16_t));
+    std::memcpy(out + k, panel + panel_index(row % kPanelWidth, k) * sizeof(uint16_t),
+                2 * sizeof(uint16_t));
   }
 }
 

@@ -13,7 +13,7 @@ void embed(const Context& context, const EmbedArgs& args) {
     for (int r = first; r < end; ++r) {
       const int token = args.batch->rows[r].token;
       PLAIT_CHECK(token >= 0 && token < shape.rows);
-      unpack_row(*args.table, token, args.out.row<uint16_t>(r));
+      unpack_row(context.kernels, *args.table, token, args.out.row<uint16_t>(r));
     }
   });
 }

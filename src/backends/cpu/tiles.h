@@ -9,13 +9,18 @@
 
 namespace plait::cpu {
 
-// Rows in tiles of Kernels::tile_rows, and one shorter tile with the rest. For FP8 weights they are
-// quantised, and a tile's scales are [group of inputs][row].
+// BF16 values, or what a quantiser of kernels.h wrote, with a scale for each group of inputs.
+struct InputRow {
+  const uint16_t* values;
+  const float* scales = nullptr;
+};
+
+// Rows in a kernel's full tiles, and one shorter tile with the rest.
 class Tiles {
  public:
   struct Tile {
     std::byte* data;
-    float* scales;
+    float* scales;  // [group of inputs][row], or null.
     int rows;
     int element_bytes;
 
@@ -24,23 +29,28 @@ class Tiles {
   };
 
   Tiles() = default;
-  Tiles(const Kernels& kernels, Scratch::Scope& scope, int rows, int cols, WeightFormat format);
+  Tiles(const TileKernel& kernel, Scratch::Scope& scope, int rows, int cols, int groups = 0);
+  Tiles(const Kernels& kernels, Scratch::Scope& scope, int rows, int cols, WeightFormat)
+      : Tiles(kernels.vectors, scope, rows, cols) {}
 
   int rows() const { return rows_; }
+  int64_t row_bytes() const { return row_bytes_; }
 
   // The memory of these rows, tiled anew from the first of them.
   Tiles row_range(int first, int count) const;
   // The tile that begins at `row`.
   Tile tile(int row) const;
-  void set_row(int row, const uint16_t* x) const;
+  void set_row(int row, InputRow x) const;
+  void set_row(int row, const uint16_t* x) const { set_row(row, InputRow{x}); }
 
  private:
-  const Kernels* kernels_ = nullptr;
+  const TileKernel* kernel_ = nullptr;
   std::byte* data_ = nullptr;
   float* scales_ = nullptr;
   int rows_ = 0;
   int cols_ = 0;
-  int groups_ = 0;  // 0 unless quantised.
+  int groups_ = 0;
+  int64_t row_bytes_ = 0;
 };
 
 }  // namespace plait::cpu

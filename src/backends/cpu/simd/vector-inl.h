@@ -21,6 +21,7 @@ using Floats = hn::CappedTag<float, kHalfPanel>;
 using Vector = hn::Vec<Floats>;
 inline constexpr Floats kF32;
 inline constexpr hn::RebindToUnsigned<Floats> kU32;
+inline constexpr hn::RebindToSigned<Floats> kI32;
 inline constexpr hn::Rebind<hwy::bfloat16_t, Floats> kBF16;
 inline constexpr int kLanes = hn::MaxLanes(kF32);
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -108,9 +109,6 @@ HWY_INLINE void prefetch_l1(const void* at, int bytes) {
 HWY_INLINE void prefetch_l2(const void* at, int bytes) {
   __builtin_prefetch(static_cast<const char*>(at) + bytes, 0, 2);
 }
-
-// How far ahead of a stream of weights to ask for it. The CPU's own prefetcher stops at each page.
-inline constexpr int kStreamAheadBytes = 4096;
 
 }  // namespace plait::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
