@@ -50,7 +50,8 @@ for stage in "$@"; do
     ops) run_sharded "$bin/conformance_test" --gtest_filter='cuda*' ;;
     bits) run_sharded "$bin/engine_test" --gtest_filter='*/cuda_*:*/portable_*' ;;
     parity)
-      "$python" -m pytest -q "$root/tests/e2e/test_parity.py" --plait "$bin/plait" --device cuda
+      "$python" -m pytest -q "$root"/tests/e2e/test_parity{,_quantised}.py \
+        --plait "$bin/plait" --device cuda
       ;;
     memcheck) sanitize memcheck 'cuda*-*.large_*' ;;
     racecheck) sanitize racecheck "$(printf 'cuda*/%s:' "${race_cases[@]}")" ;;

@@ -1,1 +1,1 @@
-plait_library(checkpoint DEPS ops simdjson::simdjson)
+plait_library(checkpoint DEPS ops PCRE2::8BIT simdjson::simdjson)

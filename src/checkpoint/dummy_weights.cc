@@ -1,5 +1,6 @@
 // Seeded weights in the formats that config.json declares. Matrices are only named here: the back
 // end fills them on the device.
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -9,6 +10,22 @@
 namespace plait {
 namespace {
 
+MatrixShape shape_of(const Scheme& scheme, int rows, int cols) {
+  constexpr float kInputRange = 4;  // Dummy activations have a deviation of 1 or less.
+  constexpr int kInputZero = -3;
+  MatrixShape shape{.format = scheme.format, .rows = rows, .cols = cols};
+  if (bits_of(scheme.format) == 8) shape.input.kind = scheme.input;
+  if (shape.input.kind == InputRule::kStatic) {
+    shape.input.scale = kInputRange / (scheme.format == WeightFormat::kInt8Row ? 127 : kE4M3Max);
+    shape.input.zero = scheme.input_zero ? kInputZero : 0;
+  }
+  if (scheme.format == WeightFormat::kInt4) {
+    shape.group = scheme.group > 0 ? std::min(scheme.group, cols) : cols;
+    shape.zeros = scheme.zeros;
+  }
+  return shape;
+}
+
 class SeededWeights : public WeightSource {
  public:
   SeededWeights(uint64_t seed, Quantization declared)
@@ -17,11 +34,11 @@ class SeededWeights : public WeightSource {
   bool has(const std::string&) const override { return false; }
 
   WeightRows linear(const std::string& module, int rows, int cols, Precision precision) override {
-    return {
-        .name = module + ".weight",
-        .format = precision == Precision::kFull ? WeightFormat::kBF16 : declared_.format_of(module),
-        .cols = cols,
-        .part = {.rows = rows}};
+    const Scheme scheme = declared_.scheme_of(module);
+    // Releases leave these alone even where their lists do not say so.
+    const bool plain = precision == Precision::kFull || (precision == Precision::kAsStored &&
+                                                         scheme.format == WeightFormat::kFP8Block);
+    return {.name = module + ".weight", .shape = shape_of(plain ? Scheme{} : scheme, rows, cols)};
   }
 
   std::vector<WeightRows> stack(const std::string& tensor, int, int, int) override {
@@ -57,11 +74,6 @@ class SeededWeights : public WeightSource {
 }  // namespace
 
 std::unique_ptr<WeightSource> make_dummy_weights(uint64_t seed, const Quantization& declared) {
-  if (declared.has_patterns) {
-    throw ConfigError(
-        "--load-format dummy cannot tell which modules are quantised, because quantization_config "
-        "chooses them by pattern. List the exempt modules by name, or load the real weights.");
-  }
   return std::make_unique<SeededWeights>(seed, declared);
 }
 

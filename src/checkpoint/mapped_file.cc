@@ -35,6 +35,10 @@ MappedFile::MappedFile(std::string path) : path_(std::move(path)) {
   }
 }
 
+void MappedFile::release_pages() const {
+  if (size_ > 0) ::madvise(data_, size_, MADV_DONTNEED);
+}
+
 MappedFile::~MappedFile() {
   if (size_ > 0) ::munmap(data_, size_);
 }

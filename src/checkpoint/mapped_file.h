@@ -16,6 +16,8 @@ class MappedFile {
 
   const std::string& path() const { return path_; }
   std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
+  // What has been read stops counting as resident in this process. It can still be read again.
+  void release_pages() const;
 
  private:
   std::string path_;

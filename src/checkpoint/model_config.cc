@@ -1,6 +1,7 @@
 #include "checkpoint/model_config.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/format.h"
 
@@ -136,6 +137,16 @@ void read_classifier(const Settings& root, ModelConfig& config) {
   }
 }
 
+// Older ModelOpt releases have only a file of their own.
+Settings find_declaration(const Settings& root, const std::string& path) {
+  const auto beside = std::filesystem::path(path).replace_filename("hf_quant_config.json");
+  if (std::error_code unreadable;
+      root.has("quantization_config") || !std::filesystem::exists(beside, unreadable)) {
+    return root.child("quantization_config");
+  }
+  return Settings::read(beside).child("quantization");
+}
+
 void note_foreign_keys(const Settings& settings, ModelConfig& config) {
   settings.ignore({"_name_or_path", "model_type", "transformers_version", "transformers.js_config",
                    "is_llama_config", "dtype", "torch_dtype", "use_cache"});
@@ -166,7 +177,7 @@ ModelConfig read_model_config(const std::string& path, std::string_view override
   read_attention(text, config);
   if (config.family.hybrid) config.gated_delta = read_gated_delta(text);
   read_feed_forward(text, config);
-  config.quantization = read_quantization(root.child("quantization_config"));
+  config.quantization = read_quantization(find_declaration(root, path));
 
   if (config.family.architecture.ends_with("Classification")) read_classifier(root, config);
 

@@ -1,82 +1,102 @@
 #include "checkpoint/quantization.h"
 
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/format.h"
+#include "checkpoint/writers/writers.h"
+
 namespace plait {
 namespace {
 
-constexpr std::string_view kSupported =
-    "Plait reads unquantised weights, and FP8 with 128x128 block scales and dynamic activations. "
-    "Use the model's BF16 or block FP8 release.";
+struct Writer {
+  std::string_view method;
+  void (*read)(const Settings&, Quantization&);
+};
 
-void require(const Settings& settings, std::string_view key, std::string_view value) {
-  if (!settings.has(key)) settings.refuse(key, kSupported);
-  settings.expect(key, {value});
-}
+constexpr std::array kWriters{Writer{"fp8", read_fp8},
+                              Writer{"compressed-tensors", read_compressed_tensors},
+                              Writer{"quark", read_quark},
+                              Writer{"modelopt", read_modelopt},
+                              Writer{"gptq", read_gptq},
+                              Writer{"awq", read_awq},
+                              Writer{"auto-round", read_auto_round}};
 
-void add_exempt(const Settings& declared, std::string_view key, Quantization& quantization) {
-  for (const std::string& name : declared.texts(key)) {
-    quantization.has_patterns |= name.starts_with("re:");
-    quantization.exempt.insert(name);
-  }
-}
-
-void read_fp8(const Settings& declared, Quantization& quantization) {
-  require(declared, "weight_block_size", "[128, 128]");
-  declared.expect("activation_scheme", {R"("dynamic")"});
-  declared.expect("fmt", {R"("e4m3")"});
-  declared.expect("scale_fmt", {R"("float")"});
-  for (const char* key : {"weight_per_tensor", "act_per_tensor", "dequantize"}) {
-    declared.expect(key, {"false"});
-  }
-  add_exempt(declared, "modules_to_not_convert", quantization);
-  add_exempt(declared, "ignored_layers", quantization);
-  declared.refuse_unread_keys();
-}
-
-void read_compressed_tensors(const Settings& declared, Quantization& quantization) {
-  declared.expect("transform_config", {"{}"});
-  declared.expect("sparsity_config", {"{}"});
-  const Settings groups = declared.child("config_groups");
-  for (const std::string& name : groups.keys()) {
-    const Settings group = groups.child(name);
-    const Settings weights = group.child("weights");
-    const Settings inputs = group.child("input_activations");
-    for (const Settings& side : {weights, inputs}) {
-      require(side, "type", R"("float")");
-      require(side, "num_bits", "8");
-    }
-    require(weights, "strategy", R"("block")");
-    require(weights, "block_structure", "[128, 128]");
-    require(inputs, "dynamic", "true");
-    require(inputs, "group_size", "128");
-    for (const std::string& target : group.texts("targets")) {
-      quantization.has_patterns |= target != "Linear";
+// The tensors of such a model can look ordinary. Each writer has its own name for the setting.
+void refuse_transforms(const Settings& declared) {
+  for (const std::string& key : declared.keys()) {
+    for (const char* word : {"rotat", "hadamard", "spinquant", "transform_", "spars", "adapter"}) {
+      if (key.find(word) != std::string::npos && !declared.is_blank(key)) {
+        declared.refuse(key, kNoTransforms);
+      }
     }
   }
-  add_exempt(declared, "ignore", quantization);
 }
 
 }  // namespace
 
-WeightFormat Quantization::format_of(std::string_view module) const {
-  while (!exempt.contains(module)) {
-    const size_t dot = module.rfind('.');
-    if (dot == std::string_view::npos) return format;
-    module = module.substr(0, dot);
+void Quantization::add_rule(const Settings& declared, std::string_view key, Match match,
+                            const std::string& pattern, const Scheme& scheme) {
+  try {
+    patterns_.add(match, pattern);
+  } catch (const Error& error) {
+    declared.refuse(
+        key, str("The pattern \"{}\" does not compile: {}. Correct it.", pattern, error.what()));
   }
-  return WeightFormat::kBF16;
+  schemes_.push_back(scheme);
+}
+
+void Quantization::exempt(const Settings& declared, std::string_view key, Match match) {
+  for (const std::string& name : declared.texts(key)) {
+    const bool regex = name.starts_with("re:");
+    add_rule(declared, key, regex ? Match::kRegex : match, name.substr(regex ? 3 : 0), {});
+  }
+}
+
+Scheme Quantization::scheme_of(const std::string& module) const {
+  const std::optional<size_t> rule = patterns_.first_match(module);
+  return rule ? schemes_[*rule] : usual_;
+}
+
+Scheme Quantization::scheme_of(const std::string& module, WeightFormat format) const {
+  if (const Scheme own = scheme_of(module); own.format == format) return own;
+  const Scheme* other = any_scheme(format);
+  return other != nullptr ? *other : Scheme{.format = format, .zeros = true};
+}
+
+bool Quantization::quantizes_weights() const {
+  const auto quantized = [](const Scheme& scheme) { return scheme.format != WeightFormat::kBF16; };
+  return quantized(usual_) || std::ranges::any_of(schemes_, quantized);
+}
+
+const Scheme* Quantization::any_scheme(WeightFormat format) const {
+  if (usual_.format == format) return &usual_;
+  const auto found = std::ranges::find(schemes_, format, &Scheme::format);
+  return found == schemes_.end() ? nullptr : &*found;
 }
 
 Quantization read_quantization(const Settings& declared) {
-  if (declared.keys().empty()) return {};
-  Quantization quantization{.format = WeightFormat::kFP8Block};
-  const std::string method = declared.has("quant_method") ? declared.text("quant_method") : "";
-  if (method == "fp8") {
-    read_fp8(declared, quantization);
-  } else if (method == "compressed-tensors") {
-    read_compressed_tensors(declared, quantization);
-  } else {
-    declared.refuse("quant_method", kSupported);
+  Quantization quantization;
+  if (declared.keys().empty()) return quantization;
+  if (declared.has("quant_method")) {
+    quantization.method = declared.text("quant_method");
+  } else if (declared.has("quant_algo") || declared.has("kv_cache_quant_algo")) {
+    quantization.method = "modelopt";
   }
+  const auto writer = std::ranges::find(kWriters, quantization.method, &Writer::method);
+  if (writer == kWriters.end()) {
+    std::string methods;
+    for (const Writer& known : kWriters) {
+      methods += str("{}{}", methods.empty() ? "" : ", ", known.method);
+    }
+    declared.refuse(
+        "quant_method",
+        str("Plait reads {}. Use such a release of the model, or its BF16 one.", methods));
+  }
+  refuse_transforms(declared);
+  writer->read(declared, quantization);
+  declared.ignore_all();  // Most of what writers record is how they calibrated.
   return quantization;
 }
 

@@ -24,7 +24,8 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 }
 
 std::optional<DType> parse_dtype(std::string_view name) {
-  for (const DType type : {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3, DType::kI32}) {
+  for (const DType type : {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3, DType::kI32,
+                           DType::kI8, DType::kU8, DType::kE8M0}) {
     if (name_of(type) == name) return type;
   }
   return std::nullopt;
@@ -166,6 +167,10 @@ Safetensors::Safetensors(const std::string& folder) : folder_(folder) {
 const StoredTensor* Safetensors::find(std::string_view name) const {
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? nullptr : found->second;
+}
+
+void Safetensors::release_pages() const {
+  for (const MappedFile& file : files_) file.release_pages();
 }
 
 void Safetensors::add_shards(const std::string& index_path) {

@@ -38,6 +38,7 @@ class Safetensors {
   const std::deque<StoredTensor>& tensors() const { return tensors_; }
   // Null if there is none.
   const StoredTensor* find(std::string_view name) const;
+  void release_pages() const;
 
  private:
   void add_shards(const std::string& index_path);

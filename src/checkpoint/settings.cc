@@ -1,5 +1,6 @@
 #include "checkpoint/settings.h"
 
+#include <algorithm>
 #include <climits>
 #include <set>
 #include <utility>
@@ -90,6 +91,15 @@ Settings Settings::child(std::string_view key) const {
   return {document_, value, str("{}{}.", prefix_, key)};
 }
 
+std::vector<Settings> Settings::children(std::string_view key) const {
+  std::vector<Settings> children;
+  for (const Json* item : list(key)) {
+    if (!item->is_object()) refuse(key, "Set it to a list of objects.");
+    children.push_back({document_, item, str("{}{}.", prefix_, key)});
+  }
+  return children;
+}
+
 std::vector<std::string> Settings::keys() const {
   std::vector<std::string> keys;
   if (object_ == nullptr) return keys;
@@ -123,8 +133,9 @@ bool Settings::flag(std::string_view key, bool fallback) const {
   return value->get<bool>();
 }
 
-std::string Settings::text(std::string_view key) const {
+std::string Settings::text(std::string_view key, std::optional<std::string_view> fallback) const {
   const Json* value = find(key);
+  if (value == nullptr && fallback) return std::string(*fallback);
   if (value == nullptr || !value->is_string()) refuse(key, "Set it to a string.");
   return value->get<std::string>();
 }
@@ -158,12 +169,21 @@ std::vector<std::string> Settings::texts(std::string_view key) const {
   return values;
 }
 
-void Settings::expect(std::string_view key, std::initializer_list<std::string_view> allowed) const {
+bool Settings::is(std::string_view key, std::initializer_list<std::string_view> values) const {
   const Json* value = find(key);
-  if (value == nullptr) return;
+  return value != nullptr && std::ranges::any_of(values, [&](std::string_view text) {
+           return *value == parse_json(text);
+         });
+}
+
+bool Settings::is_blank(std::string_view key) const {
+  return !has(key) || is(key, {"false", "{}", "[]", R"("")"});
+}
+
+void Settings::expect(std::string_view key, std::initializer_list<std::string_view> allowed) const {
+  if (!has(key) || is(key, allowed)) return;
   std::string choices;
   for (const std::string_view choice : allowed) {
-    if (*value == parse_json(choice)) return;
     choices += str("{}{}", choices.empty() ? "" : " or ", choice);
   }
   refuse(key, str("Plait supports only {}. Use a checkpoint with that setting.", choices));
@@ -171,6 +191,13 @@ void Settings::expect(std::string_view key, std::initializer_list<std::string_vi
 
 void Settings::ignore(std::initializer_list<std::string_view> keys) const {
   for (const std::string_view key : keys) find(key);
+}
+
+void Settings::ignore_all() const {
+  if (object_ == nullptr) return;
+  std::vector<std::string> leaves;
+  collect_leaves(*object_, prefix_, leaves);
+  document_->read.insert(leaves.begin(), leaves.end());
 }
 
 std::vector<std::string> Settings::unread_keys() const {

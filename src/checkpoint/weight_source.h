@@ -7,23 +7,16 @@
 
 #include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
-#include "ops/weights.h"
+#include "checkpoint/weight_rows.h"
 
 namespace plait {
 
-// Consecutive rows of a named matrix, not yet read.
-struct WeightRows {
-  std::string name;
-  WeightFormat format = WeightFormat::kBF16;
-  int cols = 0;
-  MatrixPart part;  // Dummy weights have rows and no data.
-
-  // Throws ConfigError if that would split a block of scales.
-  WeightRows slice(int first, int count) const;
+// What may become of a module's format.
+enum class Precision : uint8_t {
+  kAny,
+  kAsStored,  // It is sensitive or small, and so is not quantised at load.
+  kFull,      // It chooses or looks up, and its op takes only BF16.
 };
-
-// Whether a module may be quantised. Those that choose or look up, such as routers, may not.
-enum class Precision : uint8_t { kAny, kFull };
 
 // Where dummy values are drawn from, uniformly.
 struct DummyRange {
@@ -37,7 +30,7 @@ class WeightSource {
   virtual ~WeightSource() = default;
 
   virtual bool has(const std::string& tensor) const = 0;
-  // `module`.weight [rows, cols], with its scales.
+  // The matrix [rows, cols] of `module`, in the format that it is stored in.
   virtual WeightRows linear(const std::string& module, int rows, int cols, Precision precision) = 0;
   // The matrices of one tensor [count, rows, cols]. Only for a tensor that it `has`.
   virtual std::vector<WeightRows> stack(const std::string& tensor, int count, int rows,
@@ -49,6 +42,8 @@ class WeightSource {
   virtual void allow_copy(const std::string& tensor, const std::string& original) = 0;
   // Refuses a tensor that has not been asked for, unless it belongs to a part that Plait skips.
   virtual void refuse_unused() const = 0;
+  // Gives back the memory that reading has taken so far.
+  virtual void release_pages() const {}
   // Present when the weights are to be made on the device.
   virtual std::optional<uint64_t> dummy_seed(const std::string& name) const = 0;
 };

@@ -134,8 +134,11 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
                                          {"safetensors", LoadFormat::kAuto},
                                          {"dummy", LoadFormat::kDummy}}));
   model.value("--hf-overrides", "JSON", "Merged into config.json", text(flags.hf_overrides));
-  model.value("--quantization", "fp8", "Insist that the checkpoint is so",
-              choice(flags.must_be_fp8, {{"fp8", true}}));
+  model.value("--quantization", "NAME", "fp8 or int8 quantise a BF16 checkpoint at load",
+              text(flags.formats.quantization));
+  model.toggle("--requantize", "Let them convert a quantised one too", flags.formats.requantize);
+  model.value("--activation-dtype", "TYPE", "auto, or bfloat16 not to quantise activations",
+              choice(flags.formats.bf16_activations, {{"auto", false}, {"bfloat16", true}}));
 
   Group device(app, "Device");
   device.value("--device", "NAME", "auto, cpu, cuda, or reference (slow, in FP64)",

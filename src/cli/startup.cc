@@ -64,12 +64,9 @@ Startup::Startup(const ModelFlags& flags)
       folder_(fetch_folder(flags.model, flags.revision, flags.load_format != LoadFormat::kDummy)),
       loader_({.folder = folder_,
                .format = flags.load_format,
-               .config_overrides = flags.hf_overrides}) {
-  if (flags.must_be_fp8 && !info().has_fp8) {
-    throw ConfigError(
-        "--quantization fp8 needs a checkpoint that is stored so: Plait does not quantise at load. "
-        "Use the model's FP8 release, or drop the flag.");
-  }
+               .config_overrides = flags.hf_overrides,
+               .formats = flags.formats,
+               .threads = flags.threads}) {
   if (flags.load_format == LoadFormat::kDummy) {
     log_warning("The weights are random (--load-format dummy), so answers mean nothing.");
   }
@@ -81,6 +78,9 @@ const Model& Startup::load() {
 
   log_info("Model   {}: {}, {}", name_, info().architecture, info().summary);
   log_info("Device  {} ({})", backend_->device().name(), backend_->name());
+  for (const MatrixShape& shape : info().formats) {
+    log_info("Format  {}: {}", describe_format(shape), backend_->describe_kernel(shape));
+  }
   const Clock::time_point start = Clock::now();
   Clock::time_point reported = start;
   model_ = loader_.load(*backend_, [&](uint64_t done_bytes, uint64_t total_bytes) {

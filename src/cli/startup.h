@@ -18,7 +18,7 @@ struct ModelFlags {
   std::string revision;
   LoadFormat load_format = LoadFormat::kAuto;
   std::string hf_overrides;
-  bool must_be_fp8 = false;  // --quantization
+  FormatOptions formats;
 
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 0;  // Of the CPU back end. 0 is every core.

@@ -1,41 +1,56 @@
 #include "models/builder.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "base/error.h"
 #include "base/format.h"
+#include "checkpoint/conversion.h"
 
 namespace plait {
-namespace {
 
-MatrixShape stacked_shape(std::span<const WeightRows> parts, const MatrixUse& use) {
-  const WeightRows& first = parts.front();
-  int64_t rows = 0;
-  for (const WeightRows& part : parts) {
-    if (part.format != first.format) {
-      throw ConfigError(
-          str("Tensor {} is {} and {} is {}, but Plait runs them as one matrix. Use a checkpoint "
-              "that quantises both or neither.",
-              first.name, name_of(first.format), part.name, name_of(part.format)));
-    }
-    rows += part.part.rows;
-  }
-  return {first.format, use.count, static_cast<int>(rows / use.count), first.cols, use.gated};
-}
-
-}  // namespace
-
-ModelBuilder::ModelBuilder(const ModelConfig& config, WeightSource& source, Backend* backend,
-                           Progress on_progress)
-    : config_(config), source_(source), backend_(backend), on_progress_(std::move(on_progress)) {}
+ModelBuilder::ModelBuilder(const ModelConfig& config, WeightSource& source,
+                           const FormatChoice& choice, const Destination* destination)
+    : config_(config), source_(source), choice_(choice), destination_(destination) {}
 
 WeightRows ModelBuilder::reader(const std::string& module, int rows, Precision precision) {
-  return source_.linear(module, rows, config_.hidden, precision);
+  return in_chosen_format(source_.linear(module, rows, config_.hidden, precision), precision);
 }
 
 WeightRows ModelBuilder::writer(const std::string& module, int cols) {
-  return source_.linear(module, config_.hidden, cols, Precision::kAny);
+  return in_chosen_format(source_.linear(module, config_.hidden, cols, Precision::kAny),
+                          Precision::kAny);
+}
+
+std::vector<WeightRows> ModelBuilder::stack(const std::string& tensor, int count, int rows,
+                                            int cols) {
+  std::vector<WeightRows> matrices = source_.stack(tensor, count, rows, cols);
+  for (WeightRows& matrix : matrices) matrix = in_chosen_format(std::move(matrix), Precision::kAny);
+  return matrices;
+}
+
+WeightRows ModelBuilder::in_chosen_format(WeightRows rows, Precision precision) {
+  const WeightFormat stored = rows.shape.format;
+  const bool quantized = stored != WeightFormat::kBF16;
+  if (bits_of(stored) == 4 && rows.shape.cols % 32 != 0) {
+    throw ConfigError(
+        str("Tensor {} has {} inputs, and with four bits Plait needs a multiple of 32. Use a "
+            "checkpoint that leaves it unquantised.",
+            rows.name, rows.shape.cols));
+  }
+  if (precision == Precision::kFull && quantized) {
+    totals_.expanded.push_back(rows.name);
+    rows = convert(rows, WeightFormat::kBF16);
+  } else if (precision == Precision::kAny && choice_.target && stored != choice_.target &&
+             quantized == choice_.from_quantized) {
+    ++totals_.converted;
+    rows = convert(rows, *choice_.target);
+  }
+  if (choice_.bf16_activations && bits_of(rows.shape.format) == 8) {
+    rows.shape.input = {.kind = InputRule::kBF16};
+  }
+  return rows;
 }
 
 std::vector<float> ModelBuilder::bias(const std::string& module, int size, bool present) {
@@ -45,32 +60,43 @@ std::vector<float> ModelBuilder::bias(const std::string& module, int size, bool 
 }
 
 Matrix ModelBuilder::matrix(std::span<const WeightRows> parts, const MatrixUse& use) {
-  MatrixSource source{.shape = stacked_shape(parts, use)};
-  const MatrixShape& shape = source.shape;
+  MatrixSource source{.shape = stacked_shape(parts)};
+  MatrixShape& shape = source.shape;
+  shape.count = use.count;
+  shape.rows /= use.count;
+  shape.gated = use.gated;
+  count(shape, use);
+  if (destination_ == nullptr) return {.shape = shape};
+
+  if (const auto seed = source_.dummy_seed(parts.front().name)) {
+    source.dummy = {.seed = *seed, .limit = dummy_limit(shape.cols, use)};
+  } else {
+    source.parts = read_parts(parts, shape, destination_->pool);
+  }
+  Matrix matrix = destination_->backend.load_matrix(source);
+  source_.release_pages();
+  if (destination_->on_progress) destination_->on_progress(totals_.bytes);
+  return matrix;
+}
+
+void ModelBuilder::count(const MatrixShape& shape, const MatrixUse& use) {
   totals_.parameters += uint64_t{1} * shape.count * shape.rows * shape.cols;
   totals_.parameters_per_token +=
       std::llround(use.share_read * shape.count * shape.rows * shape.cols);
   totals_.bytes += shape.bytes();
   totals_.bytes_per_token += std::llround(use.share_read * static_cast<double>(shape.bytes()));
   totals_.matrix_bytes[shape.format] += shape.bytes();
-  if (backend_ == nullptr) return {.shape = shape};
-
-  if (const auto seed = source_.dummy_seed(parts.front().name)) {
-    source.dummy = {.seed = *seed, .limit = dummy_limit(shape.cols, use)};
-  } else {
-    for (const WeightRows& part : parts) source.parts.push_back(part.part);
+  if (std::ranges::count(totals_.formats, describe_format(shape), describe_format) == 0) {
+    totals_.formats.push_back(shape);
   }
-  Matrix matrix = backend_->load_matrix(source);
-  if (on_progress_) on_progress_(totals_.bytes);
-  return matrix;
 }
 
 const float* ModelBuilder::floats(std::span<const float> values) {
   totals_.parameters += values.size();
   totals_.bytes += values.size_bytes();
   totals_.bytes_per_token += values.size_bytes();
-  if (backend_ == nullptr || values.empty()) return nullptr;
-  buffers_.push_back(backend_->device().upload(values.data(), values.size_bytes()));
+  if (destination_ == nullptr || values.empty()) return nullptr;
+  buffers_.push_back(destination_->backend.device().upload(values.data(), values.size_bytes()));
   return static_cast<const float*>(buffers_.back().get());
 }
 

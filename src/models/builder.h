@@ -10,6 +10,7 @@
 
 #include "checkpoint/model_config.h"
 #include "checkpoint/weight_source.h"
+#include "models/format_choice.h"
 #include "ops/backend.h"
 
 namespace plait {
@@ -28,6 +29,9 @@ struct WeightTotals {
   uint64_t bytes = 0;
   uint64_t bytes_per_token = 0;
   std::map<WeightFormat, uint64_t> matrix_bytes;
+  std::vector<MatrixShape> formats;   // See ModelInfo.
+  int converted = 0;                  // Modules, to FormatChoice::target.
+  std::vector<std::string> expanded;  // Quantised tensors whose ops take only BF16.
 };
 
 // A model is built twice by the same code. The first time there is no back end: every tensor is
@@ -36,8 +40,15 @@ class ModelBuilder {
  public:
   using Progress = std::function<void(uint64_t done_bytes)>;
 
-  ModelBuilder(const ModelConfig& config, WeightSource& source, Backend* backend = nullptr,
-               Progress on_progress = {});
+  // Where the second build puts the weights, and the threads that read them.
+  struct Destination {
+    Backend& backend;
+    ThreadPool& pool;
+    Progress on_progress;
+  };
+
+  ModelBuilder(const ModelConfig& config, WeightSource& source, const FormatChoice& choice,
+               const Destination* destination = nullptr);
 
   const ModelConfig& config() const { return config_; }
   WeightSource& source() { return source_; }
@@ -46,6 +57,8 @@ class ModelBuilder {
   WeightRows reader(const std::string& module, int rows, Precision precision = Precision::kAny);
   // A module whose output is added to it.
   WeightRows writer(const std::string& module, int cols);
+  // The matrices of one tensor [count, rows, cols].
+  std::vector<WeightRows> stack(const std::string& tensor, int count, int rows, int cols);
   // `module`.bias, or nothing.
   std::vector<float> bias(const std::string& module, int size, bool present);
 
@@ -65,13 +78,15 @@ class ModelBuilder {
   std::vector<Buffer> take_buffers() { return std::move(buffers_); }
 
  private:
+  WeightRows in_chosen_format(WeightRows rows, Precision precision);
+  void count(const MatrixShape& shape, const MatrixUse& use);
   float dummy_limit(int cols, const MatrixUse& use) const;
   float dummy_residual_gain() const;
 
   const ModelConfig& config_;
   WeightSource& source_;
-  Backend* backend_;
-  Progress on_progress_;
+  FormatChoice choice_;
+  const Destination* destination_;
   std::vector<StateDecl> states_;
   WeightTotals totals_;
   std::vector<Buffer> buffers_;

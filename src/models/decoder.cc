@@ -15,7 +15,9 @@ namespace {
 std::string tensor_prefix(ModelBuilder& builder) {
   const std::array<std::string, 3> prefixes{"model.", "model.language_model.", ""};
   for (const std::string& prefix : prefixes) {
-    if (builder.source().has(prefix + "embed_tokens.weight")) return prefix;
+    for (const char* table : {"embed_tokens.weight", "embed_tokens.weight_packed"}) {
+      if (builder.source().has(prefix + table)) return prefix;
+    }
   }
   return prefixes[builder.config().family.multimodal ? 1 : 0];
 }
@@ -69,7 +71,9 @@ class Decoder : public Model {
              .weight_bytes = builder.totals().bytes,
              .weight_bytes_per_token = builder.totals().bytes_per_token,
              .attention_parity_tokens = attention_parity(config, builder.totals()),
-             .has_fp8 = config.quantization.format == WeightFormat::kFP8Block,
+             .formats = builder.totals().formats,
+             .has_fp8 = builder.totals().matrix_bytes.contains(WeightFormat::kFP8Block) ||
+                        builder.totals().matrix_bytes.contains(WeightFormat::kFP8Row),
              .has_head = config.tied_head || !prefix.empty(),
              .classifier_tokens = config.classifier_tokens};
   }
@@ -104,7 +108,7 @@ class Decoder : public Model {
       head_ = embedding_;
     } else {
       head_ = builder.matrix(
-          std::array{builder.reader("lm_head", config.vocabulary, Precision::kFull)});
+          std::array{builder.reader("lm_head", config.vocabulary, Precision::kAsStored)});
     }
     // Dummy weights of both signs, or a tied head would only ever repeat its input.
     final_norm_ = builder.norm(prefix + "norm", config.hidden, {-2, 2});

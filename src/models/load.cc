@@ -1,5 +1,7 @@
 #include "models/load.h"
 
+#include <malloc.h>
+
 #include "base/error.h"
 #include "base/format.h"
 #include "base/log.h"
@@ -9,6 +11,8 @@ namespace plait {
 
 struct ModelLoader::Checked {
   ModelConfig config;
+  FormatChoice choice;
+  int threads = 0;
   std::unique_ptr<WeightSource> source;
   std::unique_ptr<Model> outline;  // Built without weights.
 };
@@ -32,6 +36,27 @@ ModelConfig read_config(const LoadOptions& options) {
   return config;
 }
 
+// Whatever makes the arithmetic differ from what the checkpoint declares.
+void report_conversions(const ModelConfig& config, const FormatChoice& choice,
+                        const WeightTotals& totals) {
+  if (!choice.bf16_activations) {
+    for (const std::string& note : config.quantization.notes) log_info("{}", note);
+  }
+  if (!totals.expanded.empty()) {
+    log_info("Expanding {} to BF16, as all embeddings and routers are run ({} quantised in all).",
+             totals.expanded.front(), totals.expanded.size());
+  }
+  if (!choice.target) return;
+  if (!choice.from_quantized) {
+    log_info("Quantising {} modules to {} at load.", totals.converted, name_of(*choice.target));
+  } else if (totals.converted > 0) {
+    log_warning("Requantising {} modules to {}, which rounds their weights a second time.",
+                totals.converted, name_of(*choice.target));
+  } else {
+    log_info("--requantize has nothing to convert to {}.", name_of(*choice.target));
+  }
+}
+
 void require_room(const ModelInfo& info, const Device& device) {
   const MemoryInfo memory = device.memory();
   if (info.weight_bytes <= memory.free_bytes) return;
@@ -47,13 +72,16 @@ void require_room(const ModelInfo& info, const Device& device) {
 }  // namespace
 
 ModelLoader::ModelLoader(const LoadOptions& options) : checked_(std::make_unique<Checked>()) {
-  auto& [config, source, outline] = *checked_;
+  auto& [config, choice, threads, source, outline] = *checked_;
   config = read_config(options);
+  choice = choose_formats(options.formats, config.quantization);
+  threads = options.threads > 0 ? options.threads : usable_cores();
   source = options.format == LoadFormat::kDummy
                ? make_dummy_weights(options.seed, config.quantization)
                : open_stored_weights(options.folder, config.quantization);
-  ModelBuilder builder(config, *source);
+  ModelBuilder builder(config, *source, choice);
   outline = build_decoder(builder);
+  report_conversions(config, choice, builder.totals());
 }
 
 ModelLoader::~ModelLoader() = default;
@@ -67,9 +95,12 @@ std::unique_ptr<Model> ModelLoader::load(Backend& backend, const LoadProgress& o
   const auto report = [&](uint64_t done_bytes) {
     if (on_progress) on_progress(done_bytes, info().weight_bytes);
   };
-  ModelBuilder builder(checked_->config, *checked_->source, &backend, report);
+  ThreadPool pool(checked_->threads);
+  const ModelBuilder::Destination destination{backend, pool, report};
+  ModelBuilder builder(checked_->config, *checked_->source, checked_->choice, &destination);
   std::unique_ptr<Model> model = build_decoder(builder);
   backend.device().synchronize();
+  ::malloc_trim(0);  // Converted rows are freed by now, but the allocator would keep their pages.
   return model;
 }
 

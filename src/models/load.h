@@ -7,13 +7,14 @@
 #include <memory>
 #include <string>
 
+#include "models/format_choice.h"
 #include "models/model.h"
 
 namespace plait {
 
 enum class LoadFormat : uint8_t {
   kAuto,   // The folder's safetensors files.
-  kDummy,  // Seeded random weights in the shapes and formats of config.json, the only file read.
+  kDummy,  // Seeded random weights in the shapes and formats of the config, and no tensors read.
 };
 
 struct LoadOptions {
@@ -21,6 +22,8 @@ struct LoadOptions {
   LoadFormat format = LoadFormat::kAuto;
   uint64_t seed = 0;             // Of dummy weights.
   std::string config_overrides;  // A JSON object merged into config.json, or empty.
+  FormatOptions formats;
+  int threads = 0;  // That convert weights. 0 is every core.
 };
 
 using LoadProgress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;

@@ -83,14 +83,7 @@ TEST_F(ConfigTest, RefusesWhatItCannotCompute) {
       {R"({"num_hidden_layers":0})", "from 1 to"},
       {R"({"intermediate_size":60})", "multiples of 8"},
       {R"({"num_key_value_heads":3})", "a divisor of the 4 heads"},
-      {R"({"quantization_config":{"quant_method":"awq"}})", "block FP8 release"},
-      {R"({"quantization_config":{"quant_method":"fp8"}})", "weight_block_size is missing"},
-      {R"({"quantization_config":{"quant_method":"fp8","weight_block_size":[128,128],
-           "activation_scheme":"static"}})",
-       "activation_scheme"},
-      {R"({"quantization_config":{"quant_method":"compressed-tensors",
-           "transform_config":{"u":{}}}})",
-       "transform_config"},
+      {R"({"quantization_config":{"quant_method":"hqq"}})", "quantization_config.quant_method"},
   };
   for (const auto& [overrides, cause] : cases) {
     EXPECT_TRUE(refused(kLlama, overrides, {"config.json", cause}));
@@ -112,27 +105,6 @@ TEST_F(ConfigTest, RefusesAnOverrideThatWouldDoNothing) {
 TEST_F(ConfigTest, ReportsKeysThatAreNotTheArchitectures) {
   const std::string json = R"({"tuned_by": "someone", )" + std::string(kLlama.substr(1));
   EXPECT_EQ(read(json).foreign_keys, std::vector<std::string>{"tuned_by"});
-}
-
-TEST_F(ConfigTest, ExemptsModulesByWholeNameParts) {
-  const Quantization fp8 = read(kLlama, R"({"quantization_config":{"quant_method":"fp8",
-      "weight_block_size":[128,128], "modules_to_not_convert":["a.1.mlp.gate", "a.2"]}})")
-                               .quantization;
-  EXPECT_EQ(fp8.format_of("a.1.mlp.gate"), WeightFormat::kBF16);
-  EXPECT_EQ(fp8.format_of("a.1.mlp.gate_proj"), WeightFormat::kFP8Block);
-  EXPECT_EQ(fp8.format_of("a.2.mlp.gate_proj"), WeightFormat::kBF16);
-  EXPECT_EQ(fp8.format_of("a.20.mlp.gate_proj"), WeightFormat::kFP8Block);
-}
-
-TEST_F(ConfigTest, CompressedTensorsMustBeBlockFp8) {
-  const auto declare = [](const std::string& strategy) {
-    return R"({"quantization_config":{"quant_method":"compressed-tensors","config_groups":{"g":{
-      "input_activations":{"type":"float","num_bits":8,"dynamic":true,"group_size":128},
-      "weights":{"type":"float","num_bits":8,"block_structure":[128,128],"strategy":")" +
-           strategy + R"("}}}}})";
-  };
-  EXPECT_EQ(read(kLlama, declare("block")).quantization.format, WeightFormat::kFP8Block);
-  EXPECT_TRUE(refused(kLlama, declare("channel"), {R"(g.weights.strategy is "channel")"}));
 }
 
 TEST_F(ConfigTest, GathersStopTokensAndSamplingDefaults) {

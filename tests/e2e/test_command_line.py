@@ -64,7 +64,7 @@ def test_help_is_short(plait):
         ("--max-modl-len 5", "Did you mean --max-model-len?"),
         ("--tensor-paralel-size=1", "Did you mean --tensor-parallel-size?"),
         ("--tool-call-parser mistral", "qwen3_xml"),
-        ("-q fp8", "FP8 release"),
+        ("-q awq", "not quantised"),
         ("--reasoning-config.reasoning_end_str END", "</think>"),
         ("--config absent.yaml", "absent.yaml"),
         ("--tensor-parallel-size 2", "one device"),

@@ -83,7 +83,10 @@ class OpRecorder : public ForwardingBackend {
 
  private:
   static std::string describe(const Matrix& matrix) {
-    return (matrix.shape.format == WeightFormat::kBF16 ? " bf16:" : " fp8:") +
+    const WeightFormat format = matrix.shape.format;
+    return (format == WeightFormat::kBF16      ? " bf16:"
+            : format == WeightFormat::kInt8Row ? " int8:"
+                                               : " fp8:") +
            std::to_string(matrix.shape.rows);
   }
 };
@@ -100,6 +103,19 @@ TEST_F(DecoderTest, ALayerIsFourOpsOverMergedMatrices) {
       "embed",        "norm_linear fp8:384 bf16:4", "gated_delta", "add fp8:256",
       "moe bf16:257", "norm_linear fp8:768",        "attention",   "add fp8:256",
       "moe bf16:257", "norm_linear bf16:8192"};
+  EXPECT_EQ(recorder.ops, expected);
+}
+
+TEST_F(DecoderTest, GatedDeltaNetsFourInputsInInt8AreOneMatrix) {
+  const auto model = load(R"({"num_hidden_layers":1,"quantization_config":{"quant_method":"quark",
+    "global_quant_config":{"weight":{"dtype":"int8","qscheme":"per_channel"},
+      "input_tensors":{"dtype":"int8","qscheme":"per_channel","is_dynamic":true}}}})");
+  OpRecorder recorder(*backend_);
+  recorder.scratch().start_measuring();
+  auto scope = recorder.scratch().scope();
+  model->forward(recorder, {}, scope.take(1, 256));
+  const std::vector<std::string> expected{"embed", "norm_linear int8:388", "gated_delta",
+                                          "add int8:256", "moe bf16:257"};
   EXPECT_EQ(recorder.ops, expected);
 }
 

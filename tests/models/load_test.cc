@@ -21,7 +21,9 @@ class LoadTest : public ::testing::Test {
   ModelLoader open(std::string_view overrides = {}) {
     folder_.write("config.json", kConfig);
     folder_.write("model.safetensors", tensor_file(tensors_));
-    return ModelLoader({.folder = folder_.path(), .config_overrides = std::string(overrides)});
+    return ModelLoader({.folder = folder_.path(),
+                        .config_overrides = std::string(overrides),
+                        .formats = formats_});
   }
 
   auto refused(std::initializer_list<std::string_view> phrases, std::string_view overrides = {}) {
@@ -29,6 +31,7 @@ class LoadTest : public ::testing::Test {
   }
 
   TempDir folder_;
+  FormatOptions formats_;
   Tensors tensors_{{"model.embed_tokens.weight", {{10, 16}}},
                    {"model.layers.0.input_layernorm.weight", {{16}}},
                    {"model.layers.0.self_attn.q_proj.weight", {{16, 16}}},
@@ -114,14 +117,41 @@ TEST_F(LoadTest, Fp8NeedsItsDeclarationAndItsScales) {
   tensors_[weight].dtype = DType::kF8E4M3;
   EXPECT_TRUE(refused({weight, "no quantization_config"}));
   EXPECT_TRUE(refused({weight + "_scale_inv [1, 1] is missing"}, kFp8));
+  tensors_[weight + "_scale"] = {{2, 1}};
+  EXPECT_TRUE(refused({"[2, 1]", "128x128 block"}, kFp8));
   tensors_[weight + "_scale"] = {{8, 1}};
-  EXPECT_TRUE(refused({"[8, 1]", "128x128 block"}, kFp8));
+  EXPECT_TRUE(open(kFp8).info().summary.ends_with("160 B of FP8 per channel"));
   tensors_[weight + "_scale"] = {{1, 1}};
   EXPECT_TRUE(open(kFp8).info().summary.ends_with("132 B of FP8 128x128"));
 
   tensors_["model.layers.0.mlp.up_proj.weight"].dtype = DType::kF8E4M3;
   tensors_["model.layers.0.mlp.up_proj.weight_scale_inv"] = {{1, 1}};
   EXPECT_TRUE(refused({"gate_proj.weight is BF16", "up_proj.weight is FP8"}, kFp8));
+}
+
+TEST_F(LoadTest, FourBitsNeedWholeGroups) {
+  tensors_["lm_head.weight"] = {{10, 8}, DType::kU8};
+  tensors_["lm_head.weight_scale"] = {{10, 1}, DType::kF8E4M3};
+  tensors_["lm_head.weight_scale_2"] = {{1}};
+  EXPECT_TRUE(refused({"lm_head.weight has 16 inputs", "multiple of 32"},
+                      R"({"quantization_config":{"quant_algo":"NVFP4"}})"));
+}
+
+TEST_F(LoadTest, QuantizationFlagsMustFitTheCheckpoint) {
+  formats_ = {.quantization = "int8"};
+  // The 1920 elements and 112 rows of the layer, but not the embedding or the head.
+  EXPECT_TRUE(open().info().summary.ends_with("640 B of BF16 and 2.31 KiB of INT8 per channel"))
+      << open().info().summary;
+  EXPECT_TRUE(refused({"--quantization int8", "FP8 128x128", "--requantize"}, kFp8));
+  formats_ = {.quantization = "awq_marlin"};
+  EXPECT_TRUE(refused({"--quantization awq_marlin", "not quantised"}));
+  EXPECT_TRUE(refused({"quantised by fp8"}, kFp8));
+  formats_ = {.quantization = "modelopt_fp4"};
+  EXPECT_TRUE(refused({"by modelopt (FP8"}, R"({"quantization_config":{"quant_algo":"FP8"}})"));
+  formats_ = {.quantization = "gguf"};
+  EXPECT_TRUE(refused({"takes one of fp8, int8, gptq", "gguf"}));
+  formats_ = {.requantize = true};
+  EXPECT_TRUE(refused({"--requantize needs a format"}, kFp8));
 }
 
 class PublishedConfigTest : public ::testing::Test {
@@ -159,9 +189,23 @@ TEST_F(PublishedConfigTest, HaveTheSizesInTheirNames) {
   }
 }
 
-TEST_F(PublishedConfigTest, OtherQuantisersAndArchitecturesAreRefused) {
-  EXPECT_TRUE(refuses([&] { open("qwen3.5-35b-a3b-gptq-int4"); }, {"gptq", "block FP8"}));
-  EXPECT_TRUE(refuses([&] { open("qwen3.6-27b-nvfp4"); }, {"modelopt", "block FP8"}));
+TEST_F(PublishedConfigTest, DummyWeightsHaveTheirFormats) {
+  const auto formats = [&](const std::string& name) {
+    const ModelLoader loader = open(name);
+    std::string text;
+    for (const MatrixShape& shape : loader.info().formats) text += describe_format(shape) + "; ";
+    return text;
+  };
+  EXPECT_EQ(formats("qwen3.5-35b-a3b-gptq-int4"),
+            "BF16; INT4 in groups of 128, BF16 activations; ");
+  for (const char* name : {"qwen3.6-27b-nvfp4", "qwen3.6-35b-a3b-nvfp4"}) {
+    EXPECT_EQ(
+        formats(name),
+        "BF16; NVFP4, BF16 activations; FP8 per channel, FP8 activations with a static scale; ");
+  }
+}
+
+TEST_F(PublishedConfigTest, OtherArchitecturesAreRefused) {
   EXPECT_TRUE(refuses([&] { open("deepseek-v4.1-flash"); }, {"architectures"}));
 }
 

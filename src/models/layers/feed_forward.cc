@@ -42,14 +42,13 @@ Networks load_experts(ModelBuilder& builder, const std::string& module) {
   const ModelConfig& config = builder.config();
   const int count = config.routing.experts;
   const int width = config.expert_width;
-  WeightSource& source = builder.source();
   NetworkRows rows;
-  if (const std::string stacked = module + ".gate_up_proj"; source.has(stacked)) {
-    for (const WeightRows& expert : source.stack(stacked, count, 2 * width, config.hidden)) {
+  if (const std::string stacked = module + ".gate_up_proj"; builder.source().has(stacked)) {
+    for (const WeightRows& expert : builder.stack(stacked, count, 2 * width, config.hidden)) {
       rows.gate_up.push_back(expert.slice(0, width));
       rows.gate_up.push_back(expert.slice(width, width));
     }
-    rows.down = source.stack(module + ".down_proj", count, config.hidden, width);
+    rows.down = builder.stack(module + ".down_proj", count, config.hidden, width);
   } else {
     for (int e = 0; e < count; ++e) rows.add(builder, str("{}.{}", module, e), width);
   }

@@ -8,7 +8,7 @@ namespace {
 // qkv, z, b and a.
 using Sources = std::array<ProjectionSource, 4>;
 
-// b and a have a row for each head, too few for a block of FP8 scales, and quantisers leave them.
+// b and a have only a row for each head, so quantising them at load would save nothing.
 Sources separate_sources(ModelBuilder& builder, const std::string& module) {
   const GatedDeltaShape& shape = builder.config().gated_delta;
   const auto source = [&](const char* name, int rows, Precision precision) {
@@ -16,8 +16,8 @@ Sources separate_sources(ModelBuilder& builder, const std::string& module) {
   };
   return {source(".in_proj_qkv", shape.channels(), Precision::kAny),
           source(".in_proj_z", shape.value_heads * shape.value_dim, Precision::kAny),
-          source(".in_proj_b", shape.value_heads, Precision::kFull),
-          source(".in_proj_a", shape.value_heads, Precision::kFull)};
+          source(".in_proj_b", shape.value_heads, Precision::kAsStored),
+          source(".in_proj_a", shape.value_heads, Precision::kAsStored)};
 }
 
 // Qwen3-Next stores q, k, v, z for one key head after another, and b, a likewise.
@@ -29,10 +29,10 @@ Sources interleaved_sources(ModelBuilder& builder, const std::string& module) {
   const WeightRows qkvz =
       builder.reader(module + ".in_proj_qkvz", shape.key_heads * 2 * (keys + values));
   const WeightRows ba =
-      builder.reader(module + ".in_proj_ba", 2 * shape.value_heads, Precision::kFull);
+      builder.reader(module + ".in_proj_ba", 2 * shape.value_heads, Precision::kAsStored);
 
   const auto gather = [&](const WeightRows& from, int first, int count, ProjectionSource& to) {
-    const int group_rows = from.part.rows / shape.key_heads;
+    const int group_rows = from.shape.rows / shape.key_heads;
     for (int head = 0; head < shape.key_heads; ++head) {
       to.parts.push_back(from.slice(head * group_rows + first, count));
     }

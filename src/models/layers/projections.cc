@@ -13,12 +13,12 @@ struct Group {
 
   // Rows that share FP8 scales must stay a block of their own.
   bool at_block_edge() const {
-    return merged.parts.empty() || merged.parts.front().format != WeightFormat::kFP8Block ||
+    return merged.parts.empty() || merged.parts.front().shape.format != WeightFormat::kFP8Block ||
            rows % kScaleBlock == 0;
   }
 
   bool accepts(const ProjectionSource& source) const {
-    return at_block_edge() && source.parts.front().format == merged.parts.front().format &&
+    return at_block_edge() && can_stack(source.parts.front().shape, merged.parts.front().shape) &&
            source.bias.empty() == merged.bias.empty();
   }
 
@@ -26,7 +26,7 @@ struct Group {
     for (const WeightRows& part : source.parts) {
       PLAIT_CHECK(at_block_edge(), part.name);  // WeightRows::slice refuses what would break this.
       merged.parts.push_back(part);
-      rows += part.part.rows;
+      rows += part.shape.rows;
     }
     merged.bias.insert(merged.bias.end(), source.bias.begin(), source.bias.end());
   }

@@ -45,22 +45,26 @@ def request_fields() -> dict:
     }
 
 
-class Fp8Products(TorchFunctionMode):
+class QuantisedProducts(TorchFunctionMode):
     """Rounds the inputs of the quantised matrices, and multiplies by their exact weights."""
 
-    def __init__(self, model, rounded_weights):
+    def __init__(self, model, rounded_weights, roundings):
         super().__init__()
         self.exact = {}
         for name, weight in model.named_parameters():
-            if fp8.QUANTISED.search(name):
+            if name in roundings:
                 matrices = (w.view(-1, *w.shape[-2:]) for w in (rounded_weights[name], weight))
-                self.exact |= {r.data_ptr(): w for r, w in zip(*matrices, strict=True)}
+                self.exact |= {
+                    r.data_ptr(): (w, roundings[name]) for r, w in zip(*matrices, strict=True)
+                }
         self.products = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is F.linear and (weight := self.exact.get(args[1].data_ptr())) is not None:
+        if func is F.linear and args[1].data_ptr() in self.exact:
             self.products += 1
-            return F.linear(fp8.round_activations(args[0]), weight).to(args[0].dtype)
+            weight, rounding = self.exact[args[1].data_ptr()]
+            bias = args[2].float() if len(args) > 2 and args[2] is not None else None
+            return F.linear(rounding(args[0]), weight, bias).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 
@@ -106,16 +110,27 @@ class Figure:
 
 
 @torch.no_grad()
-def compare(model, answers: list[Answer], fp8_products: bool = False) -> list[Figure]:
-    """`model` is in FP32. Errors are absolute, over every logprob that was reported."""
+def compare(
+    model, answers: list[Answer], fp8_products: bool = False, roundings=None
+) -> list[Figure]:
+    """`model` is in FP32. Errors are absolute, over every logprob that was reported.
+
+    `roundings` has a function for each parameter whose input is quantised. `fp8_products` stands
+    for those of block FP8.
+    """
+    if fp8_products:
+        names = filter(fp8.QUANTISED.search, dict(model.named_parameters()))
+        roundings = dict.fromkeys(names, fp8.round_activations)
     with torch.backends.cudnn.flags(enabled=False):  # Its convolutions default to TF32.
         exact = teacher_forced(model, {}, answers)
         # Not model.bfloat16(): that rounds the RoPE frequencies too, and would loosen the rule.
         rounded = {name: weight.bfloat16() for name, weight in model.named_parameters()}
-        mode = Fp8Products(model, rounded) if fp8_products else contextlib.nullcontext()
+        mode = (
+            QuantisedProducts(model, rounded, roundings) if roundings else contextlib.nullcontext()
+        )
         with mode:
             theirs = (teacher_forced(model, rounded, answers) - exact).abs()
-    assert not fp8_products or mode.products > 0
+    assert not roundings or mode.products > 0
     reported = [value for answer in answers for row in answer.logprobs for value in row.values()]
     ours = (torch.tensor(reported) - exact).abs()
 
