@@ -164,6 +164,8 @@ struct Kernels {
   // These two count NaN as −∞. The first returns an index, the second Σ exp(x − peak).
   int (*argmax)(const float* x, int count);
   double (*sum_exp)(const float* x, int count, float peak);
+  // The first index from `first` on whose value is above `bar`, or else `count`.
+  int (*find_above)(const float* x, int first, int count, float bar);
   // Reads whole multiples of 4096 bytes as fast as it can, and returns their XOR.
   uint32_t (*read_through)(const std::byte* data, size_t bytes);
 

@@ -29,20 +29,19 @@ Candidate candidate(const float* logits, int token) {
 }
 
 // The first `count` tokens, as a heap in `memory`.
-std::span<Candidate> first_tokens(const float* logits, int vocabulary, int count,
-                                  Candidate* memory) {
+std::span<Candidate> first_tokens(const Kernels& kernels, const float* logits, int vocabulary,
+                                  int count, Candidate* memory) {
   const std::span heap(memory, count);
   if (count == 0) return heap;
   for (int token = 0; token < count; ++token) heap[token] = candidate(logits, token);
   std::make_heap(heap.begin(), heap.end(), kBefore);
-  for (int token = count; token < vocabulary; ++token) {
-    if (logits[token] > heap.front().logit) {
-      std::pop_heap(heap.begin(), heap.end(), kBefore);
-      heap.back() = {logits[token], token};
-      std::push_heap(heap.begin(), heap.end(), kBefore);
-    }
+  for (int token = count;; ++token) {
+    token = kernels.find_above(logits, token, vocabulary, heap.front().logit);
+    if (token == vocabulary) return heap;
+    std::pop_heap(heap.begin(), heap.end(), kBefore);
+    heap.back() = {logits[token], token};
+    std::push_heap(heap.begin(), heap.end(), kBefore);
   }
-  return heap;
 }
 
 template <typename Keep>
@@ -52,13 +51,13 @@ std::span<Candidate> keep_if(std::span<Candidate> candidates, const Keep& keep) 
 
 class Draw {
  public:
-  Draw(const SamplerSettings& settings, int position, Candidate first)
-      : settings_(settings), position_(position), first_(first) {}
+  Draw(const Kernels& kernels, const SamplerSettings& settings, int position, Candidate first)
+      : kernels_(kernels), settings_(settings), position_(position), first_(first) {}
 
   int from(const float* logits, int vocabulary, Candidate* memory) const {
     std::span<Candidate> kept;
     if (settings_.top_k > 0 && settings_.top_k < vocabulary) {
-      kept = first_tokens(logits, vocabulary, settings_.top_k, memory);
+      kept = first_tokens(kernels_, logits, vocabulary, settings_.top_k, memory);
     } else {
       size_t count = 0;
       for (int token = 0; token < vocabulary; ++token) {
@@ -85,8 +84,8 @@ class Draw {
   // All that the filters keep. Only logprobs of the filtered logits need this, and its sort.
   std::span<Candidate> kept(const float* logits, int vocabulary, Candidate* memory) const {
     const bool has_top_k = settings_.top_k > 0 && settings_.top_k < vocabulary;
-    std::span kept =
-        first_tokens(logits, vocabulary, has_top_k ? settings_.top_k : vocabulary, memory);
+    std::span kept = first_tokens(kernels_, logits, vocabulary,
+                                  has_top_k ? settings_.top_k : vocabulary, memory);
     kept = keep_if(kept, [&](const Candidate& c) { return std::exp(z(c)) >= settings_.min_p; });
     if (settings_.top_p >= 1) return kept;
     std::sort(kept.begin(), kept.end(), kBefore);
@@ -128,6 +127,7 @@ class Draw {
     return winner;
   }
 
+  const Kernels& kernels_;
   const SamplerSettings& settings_;
   int position_;
   Candidate first_;
@@ -151,7 +151,7 @@ void score_row(const Kernels& kernels, const float* logits, int vocabulary, int 
     return;
   }
   std::array<Candidate, kMaxTopLogprobs> memory;
-  const std::span top = first_tokens(logits, vocabulary, score.top_count, memory.data());
+  const std::span top = first_tokens(kernels, logits, vocabulary, score.top_count, memory.data());
   std::sort_heap(top.begin(), top.end(), kBefore);
   std::transform(top.begin(), top.end(), score.top, logprob);
 }
@@ -171,7 +171,7 @@ void sample(const Context& context, const SampleArgs& args) {
     const float* logits = args.logits.row<float>(i);
     int token = context.kernels.argmax(logits, vocabulary);
     if (settings.temperature > 0) {
-      token = Draw(settings, row.position + 1, candidate(logits, token))
+      token = Draw(context.kernels, settings, row.position + 1, candidate(logits, token))
                   .from(logits, vocabulary, memory[thread]);
     }
     args.tokens[i] = batch.slots.token(row.slot, row.position + 1) = token;
@@ -189,7 +189,8 @@ void filter(const Context& context, const FilterArgs& args) {
     if (row.slot == kPaddingSlot || batch.slots.settings[row.slot].temperature == 0) return;
     const SamplerSettings& settings = batch.slots.settings[row.slot];
     auto* logits = args.logits.row<float>(i);
-    const Draw draw(settings, 0, candidate(logits, context.kernels.argmax(logits, vocabulary)));
+    const Draw draw(context.kernels, settings, 0,
+                    candidate(logits, context.kernels.argmax(logits, vocabulary)));
     const std::span kept = draw.kept(logits, vocabulary, memory[thread]);
     std::fill_n(logits, vocabulary, -INFINITY);
     for (const Candidate& c : kept) logits[c.token] = c.logit / settings.temperature;

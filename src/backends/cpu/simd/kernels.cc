@@ -59,6 +59,7 @@ const Kernels& kernels() {
                                 .rms_norm = rms_norm,
                                 .argmax = argmax,
                                 .sum_exp = sum_exp,
+                                .find_above = find_above,
                                 .read_through = read_through,
                                 .norm_rope = norm_rope,
                                 .softmax_page = softmax_page,

@@ -50,14 +50,21 @@ HWY_INLINE Vector load_logits(const float* x, int i, int count) {
   return hn::IfThenElse(real, value, splat(-kInfinity));
 }
 
+inline int find_above(const float* x, int first, int count, float bar) {
+  int i = first;
+  while (i + kLanes <= count && hn::AllFalse(kF32, hn::Gt(load(x + i), splat(bar)))) i += kLanes;
+  while (i < count && !(x[i] > bar)) ++i;
+  return i;
+}
+
+// Among random values the best so far changes rarely, so this is one pass of vectors.
 inline int argmax(const float* x, int count) {
-  Vector peak = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) peak = hn::Max(peak, load_logits(x, i, count));
-  peak = hn::MaxOfLanes(kF32, peak);
-  for (int i = 0;; i += kLanes) {
-    const intptr_t lane = hn::FindFirstTrue(kF32, hn::Eq(load_logits(x, i, count), peak));
-    if (lane >= 0) return i + static_cast<int>(lane);
+  int best = 0;
+  for (int i = find_above(x, 0, count, -kInfinity); i < count;
+       i = find_above(x, i + 1, count, x[i])) {
+    best = i;
   }
+  return best;
 }
 
 inline double sum_exp(const float* x, int count, float peak) {
