@@ -28,6 +28,8 @@ bool has_avx_vnni() { return Features(0).eax >= 1 && (Features(1).eax & bit_AVXV
 
 bool has_avx512_vnni() { return (Features(0).ecx & bit_AVX512VNNI) != 0; }
 
+bool has_avx512_bf16() { return Features(0).eax >= 1 && (Features(1).eax & bit_AVX512BF16) != 0; }
+
 bool enable_amx() {
   constexpr unsigned kBF16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, since Linux 5.16.

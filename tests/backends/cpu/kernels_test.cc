@@ -65,6 +65,9 @@ TEST(Options, TheWidestInstructionSetComesFirst) {
   if (__builtin_cpu_supports("avx512bw")) {
     EXPECT_TRUE(names.front() == "AMX" || names.front().starts_with("AVX3")) << names.front();
   }
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi2")) {
+    EXPECT_EQ(std::ranges::count(names, "AVX3_BF16"), 1);
+  }
 }
 #endif
 

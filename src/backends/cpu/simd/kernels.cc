@@ -75,6 +75,7 @@ const Kernels& kernels() {
 void add_runnable(std::vector<Kernels>& sets) {
   Kernels plain = kernels();
 #if HWY_TARGET == HWY_AVX3_ZEN4
+  plain.name = "AVX3_BF16";
   plain.int8 = kIntegerKernel<VnniDot>;
   if (enable_amx()) {
     Kernels& amx = sets.emplace_back(plain);
@@ -102,7 +103,11 @@ namespace plait::cpu {
 namespace {
 
 std::vector<Kernels> find_runnable() {
-  const int64_t supported = hwy::SupportedTargets();
+  int64_t supported = hwy::SupportedTargets();
+#if HWY_ARCH_X86
+  // Highway offers this target only on AMD's CPUs, but Intel's with BF16 have all of it too.
+  if ((supported & HWY_AVX3_DL) != 0 && has_avx512_bf16()) supported |= HWY_AVX3_ZEN4;
+#endif
   std::vector<Kernels> runnable;
   for (int bit = 0; bit < 63; ++bit) {  // Highway gives better targets lower bits.
 #define PLAIT_ADD_IF_SUPPORTED(target, space) \
