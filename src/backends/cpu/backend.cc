@@ -54,7 +54,7 @@ class CpuBackend final : public Backend {
 
 double CpuBackend::measure_read_bytes_per_second() {
   constexpr size_t kTaskBytes = 1 << 20;
-  constexpr int kPasses = 3;
+  constexpr int kPasses = 4;
   const auto tasks = std::clamp<size_t>(device_->memory().free_bytes / 2 / kTaskBytes, 1, 1024);
   const Buffer buffer = device_->allocate(tasks * kTaskBytes);
   const auto part = [&](int task) {
@@ -66,7 +66,7 @@ double CpuBackend::measure_read_bytes_per_second() {
   for (int pass = 0; pass < kPasses; ++pass) {
     const auto start = std::chrono::steady_clock::now();
     pool_.run(tasks, [&](int task, int /*thread*/) {
-      context_.kernels.read_through(part(task), kTaskBytes);
+      context_.kernels.read_through(part(task), kTaskBytes, pass % 2 == 1);
     });
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     best = std::max(best, static_cast<double>(tasks * kTaskBytes) / time.count());

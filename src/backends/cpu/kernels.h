@@ -32,6 +32,12 @@ constexpr int64_t panel_index(int n, int k, int width = kPanelWidth) {
 inline constexpr int kMaxMatrixRows = 32;
 // How far ahead of a stream of weights to ask for it. The CPU's own prefetcher stops at each page.
 inline constexpr int kStreamAheadBytes = 4096;
+// Intel's cores wait for only a few requests of a program's at once, and for many more of their own
+// prefetcher's. It begins on a page when the first lines are asked for, so that is done earlier
+// yet.
+inline constexpr int kMemoryPageBytes = 4096;
+inline constexpr int kOpenAheadBytes = 3 * kMemoryPageBytes;
+inline constexpr int kOpeningBytes = 256;
 // A kernel may read this far past the end of a tile, though no result depends on it.
 inline constexpr int kTileSlackBytes = 1024;
 
@@ -166,8 +172,9 @@ struct Kernels {
   double (*sum_exp)(const float* x, int count, float peak);
   // The first index from `first` on whose value is above `bar`, or else `count`.
   int (*find_above)(const float* x, int first, int count, float bar);
-  // Reads whole multiples of 4096 bytes as fast as it can, and returns their XOR.
-  uint32_t (*read_through)(const std::byte* data, size_t bytes);
+  // Reads whole multiples of 4096 bytes as fast as it can, and returns their XOR. Whether it
+  // pays to open pages ahead depends on the CPU.
+  uint32_t (*read_through)(const std::byte* data, size_t bytes, bool open_pages);
 
   // simd/mixers-inl.h
 

@@ -14,11 +14,19 @@ namespace plait::cpu {
 namespace {
 
 constexpr int kMaxTaskRows = 576;
-constexpr int kTasksPerThread = 4;  // At least, so that threads finish together.
+constexpr int kTasksPerThread = 8;  // At least, so that threads finish together.
 constexpr int kTilesPerExpansion = 16;
 
 void prefetch(const void* data, int bytes) {
   for (int i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(data) + i, 0, 2);
+}
+
+// Asks for what a kernel would have asked for, had its stream begun before `data`.
+void begin_stream(const uint8_t* data) {
+  for (int page = kMemoryPageBytes; page < kOpenAheadBytes; page += kMemoryPageBytes) {
+    prefetch(data + page, kOpeningBytes);
+  }
+  prefetch(data, kStreamAheadBytes);
 }
 
 class Task {
@@ -37,7 +45,7 @@ class Task {
 
   void run() const {
     alignas(64) std::array<float, kTilesPerExpansion * kMaxMatrixRows * kPanelWidth> sums;
-    prefetch(panel_at(first_panel_).elements, kStreamAheadBytes);
+    begin_stream(panel_at(first_panel_).elements);
     const int step = layout_.kernel.rows * (layout_.packed ? kTilesPerExpansion : 1);
     for (int row = first_row_; row < end_row_; row += step) {
       const int rows = std::min(step, end_row_ - row);

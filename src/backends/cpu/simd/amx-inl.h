@@ -90,6 +90,7 @@ void amx_product_of(const TileProduct args) {
   const std::byte* end = panel + args.depth * kPanelWidth * sizeof(Input);
   for (; panel < end; panel += kPanelStepBytes, x += args.rows * kAmxRowBytes) {
     if (args.cold) {
+      open_page_ahead(panel, kPanelStepBytes);
 #pragma GCC unroll 32
       for (int line = 0; line < kPanelStepBytes; line += 64) {
         prefetch_l2(panel, kStreamAheadBytes + line);

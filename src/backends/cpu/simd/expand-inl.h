@@ -234,6 +234,53 @@ void expand_with(const PackedPanel& panel, int first, int depth, void* out) {
   }
 }
 
+#if HWY_TARGET == HWY_AVX3_ZEN4
+// Byte permutations look up 64 codes at once, in a third of the instructions that the way through
+// FP32 takes. AMX needs that, since there every row pays for an expansion.
+struct E4M3Tables {
+  constexpr E4M3Tables() {
+    for (int code = 0; code < 128; ++code) {
+      const int units = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);
+      const uint16_t bits = float_to_bf16(static_cast<float>(units) * 0x1p-9F / kE4M3Shortfall);
+      low[code] = bits & 0xff;
+      high[code] = bits >> 8;
+    }
+    // Interleaving takes the first 8 of each 16 bytes for the first half of the panel.
+    for (int i = 0; i < 64; ++i) {
+      const int word = i / 16 * 8 + i % 8;
+      order[i] = word % 2 * kPanelWidth + i / 8 % 2 * kHalfPanel + word / 2;
+    }
+  }
+
+  std::array<uint8_t, 128> low{};
+  std::array<uint8_t, 128> high{};
+  std::array<uint8_t, 64> order{};
+};
+
+template <>
+inline void expand_with<E4M3Decoder>(const PackedPanel& panel, int first, int depth, void* out) {
+  static constexpr E4M3Tables kTables;
+  const hn::Repartition<uint8_t, Floats> bytes;
+  const auto order = hn::SetTableIndices(bytes, kTables.order.data());
+  const auto low0 = hn::LoadU(bytes, &kTables.low[0]);
+  const auto low1 = hn::LoadU(bytes, &kTables.low[64]);
+  const auto high0 = hn::LoadU(bytes, &kTables.high[0]);
+  const auto high1 = hn::LoadU(bytes, &kTables.high[64]);
+  const uint8_t* from = panel.elements + first * kPanelWidth;
+  const uint8_t* end = from + depth * kPanelWidth;
+  for (auto* to = static_cast<uint8_t*>(out); from < end; from += 64, to += 128) {
+    prefetch_l2(from, kStreamAheadBytes);
+    const auto codes = hn::TableLookupLanes(hn::LoadU(bytes, from), order);
+    const decltype(order) magnitudes{codes.raw};  // The instruction ignores the sign.
+    const auto low = hn::TwoTablesLookupLanes(low0, low1, magnitudes);
+    const auto high =
+        hn::OrAnd(hn::TwoTablesLookupLanes(high0, high1, magnitudes), codes, hn::Set(bytes, 0x80));
+    hn::StoreU(hn::InterleaveLower(bytes, low, high), bytes, to);
+    hn::StoreU(hn::InterleaveUpper(bytes, low, high), bytes, to + 64);
+  }
+}
+#endif
+
 template <typename Decoder, int kRows>
 void packed_product_with(const PackedPanel& panel, int first, int depth, const std::byte* tile,
                          float* sums) {

@@ -84,9 +84,10 @@ inline double sum_exp(const float* x, int count, float peak) {
   return total;
 }
 
-inline uint32_t read_through(const std::byte* data, size_t bytes) {
+inline uint32_t read_through(const std::byte* data, size_t bytes, bool open_pages) {
   Vector folded = splat(0);
   for (size_t i = 0; i < bytes; i += sizeof(Vector)) {
+    if (open_pages) open_page_ahead(data + i, sizeof(Vector));
     prefetch_l2(data + i, kStreamAheadBytes);
     folded = hn::Xor(folded, load(reinterpret_cast<const float*>(data + i)));
   }

@@ -110,6 +110,15 @@ HWY_INLINE void prefetch_l2(const void* at, int bytes) {
   __builtin_prefetch(static_cast<const char*>(at) + bytes, 0, 2);
 }
 
+// For a stream that has reached `at`, and moves on by `step` bytes, which divide a page.
+HWY_INLINE void open_page_ahead(const void* at, size_t step) {
+  const size_t offset = reinterpret_cast<uintptr_t>(at) % kMemoryPageBytes;
+  if (offset >= step) return;
+  for (int line = 0; line < kOpeningBytes; line += 64) {
+    prefetch_l2(at, kOpenAheadBytes - static_cast<int>(offset) + line);
+  }
+}
+
 }  // namespace plait::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
