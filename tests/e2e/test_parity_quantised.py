@@ -8,9 +8,9 @@ from parity import faults, quantised
 from parity.quantised_cases import CASES
 from parity.yardstick import Answer, assert_parity, compare, request_fields
 
-PROMPT_LENGTHS = (40, 200)
+PROMPT_LENGTHS = (65, 700)
 GENERATED = 32
-FLAGS = ("--skip-tokenizer-init", "--max-num-seqs", 4, "--max-num-batched-tokens", 128)
+FLAGS = ("--skip-tokenizer-init", "--max-num-seqs", 4, "--max-num-batched-tokens", 512)
 WIDE_ACTIVATIONS = ("--activation-dtype", "bfloat16")
 
 
