@@ -1,1 +1,1 @@
-plait_library(cache DEPS base)
+plait_library(cache DEPS ops)

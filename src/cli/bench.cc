@@ -9,6 +9,7 @@
 #include "base/format.h"
 #include "cli/bench_measure.h"
 #include "cli/bench_report.h"
+#include "cli/bench_scenes.h"
 
 namespace plait {
 namespace {
@@ -34,10 +35,11 @@ Workload parse_workload(const std::string& text) {
 }
 
 std::vector<Workload> chosen_workloads(const BenchOptions& options, const Device& device) {
-  std::vector<Workload> workloads(options.workloads.size());
-  std::transform(options.workloads.begin(), options.workloads.end(), workloads.begin(),
-                 parse_workload);
-  if (!workloads.empty()) return workloads;
+  std::vector<Workload> workloads;
+  for (const std::string& text : options.workloads) {
+    if (!bench::parse_scene(text)) workloads.push_back(parse_workload(text));
+  }
+  if (!options.workloads.empty()) return workloads;
   if (device.is_host()) return {{1, 256, 64}};
   return {{1, 1024, 256}, {32, 512, 256}};
 }
@@ -71,7 +73,13 @@ void print(const std::string& text) {
 }  // namespace
 
 void check_workloads(const BenchOptions& options) {
-  for (const std::string& text : options.workloads) parse_workload(text);
+  for (const std::string& text : options.workloads) {
+    if (!bench::parse_scene(text)) {
+      parse_workload(text);
+    } else if (options.profile) {
+      throw ConfigError(str("--profile does not apply to --workload {}. Drop one of them.", text));
+    }
+  }
 }
 
 int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_options,
@@ -108,7 +116,12 @@ int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_
       print(bench::report_profile(bench::profile_workload(subjects[i], workload), limits));
     }
   }
-  print("\n" + bench::report_method(limits, options.profile));
+  if (!workloads.empty()) print("\n" + bench::report_method(limits, options.profile));
+  for (const std::string& text : options.workloads) {
+    if (const auto scene = bench::parse_scene(text)) {
+      print("\n" + scene->run({backend, model, engine_options}, scene->tokens));
+    }
+  }
   return sound ? 0 : 1;
 }
 

@@ -10,7 +10,7 @@
 namespace plait {
 
 struct BenchOptions {
-  std::vector<std::string> workloads;  // Each is STREAMS:IN:OUT. None: a default for the device.
+  std::vector<std::string> workloads;  // STREAMS:IN:OUT, or a name. None: the device's default.
   bool profile = false;                // Also time each op.
 };
 

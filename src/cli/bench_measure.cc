@@ -16,7 +16,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-const SamplingParams kSampling{.temperature = 1, .top_k = 20, .top_p = 0.95F};
 constexpr int kInspectedSteadySteps = 8;
 constexpr int kMostRuns = 5;
 constexpr double kEnoughSeconds = 1;

@@ -10,6 +10,8 @@
 
 namespace plait::bench {
 
+inline const SamplingParams kSampling{.temperature = 1, .top_k = 20, .top_p = 0.95F};
+
 // Requests that arrive together, with random prompts, and that stop only at their length.
 struct Workload {
   int streams = 0;

@@ -162,6 +162,13 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
                number(options.gpu_memory_utilization, 0.0, 1.0));
   engine.value("--num-gpu-blocks-override", "SIZE", "The cache's size in blocks",
                size(options.num_gpu_blocks_override));
+  engine.toggle("--enable-prefix-caching", "Reuse what earlier prompts computed. Default: on",
+                options.enable_prefix_caching);
+  engine.value("--kv-offloading-size", "GIB", "Host memory for prefixes that the GPU evicts",
+               number(options.kv_offloading_size, 0.0, 1e6));
+  engine.value("--step-timeout", "SECONDS",
+               "A longer step is a fault. Default: 60, or 1800 on a CPU",
+               number(options.step_timeout, 0.001, 1e6));
   engine.toggle("--enforce-eager", "Do not replay decode steps from graphs", options.enforce_eager);
   engine.value("--seed", "N", "For requests that bring none",
                number(options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max()));
@@ -239,6 +246,12 @@ void add_serve_flags(CLI::App& app, ServeFlags& flags, EngineOptions& engine) {
             flags.access.api_keys)
       ->expected(1, -1)
       ->allow_extra_args();
+  server.value("--scheduling-policy", "NAME", "fcfs, or priority to obey each request's",
+               choice(engine.scheduling_policy, {{"fcfs", SchedulingPolicy::kFcfs},
+                                                 {"priority", SchedulingPolicy::kPriority}}));
+  server.value("--max-num-queued-reqs", "SIZE",
+               "Waiting or running; more get 429. Default: seqs + 4096",
+               size(engine.max_num_queued_reqs));
   server.value("--allowed-origins", "JSON", R"(For CORS. Default: ["*"])",
                json_list(flags.access.allowed_origins));
   server.value("--root-path", "PATH", "A proxy's prefix, which paths may keep",
@@ -262,7 +275,8 @@ void add_chat_flags(CLI::App& app, ChatFlags& flags) {
 
 void add_bench_flags(CLI::App& app, BenchOptions& options) {
   Group bench(app, "Bench");
-  bench.list("--workload", "STREAMS:IN:OUT", "What to measure. May be repeated", options.workloads);
+  bench.list("--workload", "STREAMS:IN:OUT", "Or agent, resume or mixed. May be repeated",
+             options.workloads);
   bench.toggle("--profile", "Also time each op", options.profile);
 }
 

@@ -73,13 +73,15 @@ class ActivityLog {
   void report() {
     const EngineStats now = engine_.stats();
     const double seconds = std::chrono::duration<double>(Clock::now() - time_).count();
+    const auto prompt = static_cast<double>(now.prompt_tokens - last_.prompt_tokens);
+    const auto cached = static_cast<double>(now.cached_tokens - last_.cached_tokens);
     if (now.steps != last_.steps) {
       log_info(
           "Prefill {:.0f} tokens/s, decode {:.1f} tokens/s, {} running, {} waiting, cache "
-          "{:.1f}% full",
-          (now.prompt_tokens - last_.prompt_tokens) / seconds,
-          (now.generated_tokens - last_.generated_tokens) / seconds, now.running, now.waiting,
-          100.0 * now.used_blocks / engine_.memory().blocks);
+          "{:.1f}% in use, {:.1f}% of prompts cached",
+          (prompt - cached) / seconds, (now.generated_tokens - last_.generated_tokens) / seconds,
+          now.running, now.waiting, 100.0 * now.used_blocks / engine_.memory().blocks,
+          100 * cached / std::max(prompt, 1.0));
     }
     last_ = now;
     time_ = Clock::now();
@@ -124,7 +126,9 @@ int run_serve(const ModelFlags& model_flags, const ServeFlags& flags) {
   model.abort_generations();
   drain(server, signals, 5s);  // For the errors to reach their clients.
   server.stop();
-  return model.served().engine->failure() ? EXIT_FAILURE : EXIT_SUCCESS;
+  if (!model.served().engine->failure()) return EXIT_SUCCESS;
+  std::fflush(nullptr);
+  std::_Exit(EXIT_FAILURE);  // Destructors would wait for a device that may never answer.
 }
 
 }  // namespace plait

@@ -44,10 +44,9 @@ constexpr auto kRules = std::to_array<Rule>({
      "mm-encoder-tp-mode mm-processor-* limit-mm-per-prompt moe-backend attention-backend "
      "linear-backend all2all-backend distributed-executor-backend attention-config kernel-config "
      "compilation-config optimization-level max-cudagraph-capture-size block-size mamba-cache-mode "
-     "swap-space api-server-count uvicorn-log-level max-log-len"},
+     "swap-space api-server-count uvicorn-log-level max-log-len prefix-caching-hash-algo"},
 
-    {Treatment::kAlways, kSwitch,
-     "no-enable-prefix-caching no-speculation language-model-only enable-auto-tool-choice"},
+    {Treatment::kAlways, kSwitch, "no-speculation language-model-only enable-auto-tool-choice"},
     {Treatment::kAlways, kValue,
      "tensor-parallel-size data-parallel-size pipeline-parallel-size nnodes", "1", kOneDevice},
     {Treatment::kAlways, kValue, "dtype", "auto bfloat16",
@@ -56,11 +55,11 @@ constexpr auto kRules = std::to_array<Rule>({
     {Treatment::kAlways, kValue, "mamba-ssm-cache-dtype", "auto float32",
      "recurrent state is FP32"},
     {Treatment::kAlways, kValue, "tokenizer-mode", "auto hf", "Plait reads tokenizer.json"},
-    {Treatment::kAlways, kValue, "scheduling-policy", "fcfs", "requests run in order of arrival"},
+    {Treatment::kAlways, kValue, "kv-offloading-backend", "native", "Plait has its own"},
     {Treatment::kAlways, kValue, "convert", "auto none embed", "use --runner pooling"},
     {Treatment::kAlways, kValue, "allowed-methods allowed-headers", R"(["*"])", "all are allowed"},
 
-    {Treatment::kRefused, kSwitch, "enable-prefix-caching", {}, "there is no prefix cache"},
+    {Treatment::kRefused, kValue, "max-num-queued-tokens", {}, "use --max-num-queued-reqs"},
     {Treatment::kRefused, kValue, "speculative-config", {}, "there is no speculative decoding"},
     {Treatment::kRefused,
      kValue,

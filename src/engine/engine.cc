@@ -13,7 +13,9 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "engine/fit.h"
+#include "engine/outlets.h"
 #include "engine/step_loop.h"
+#include "engine/watchdog.h"
 
 namespace plait {
 namespace {
@@ -46,11 +48,21 @@ int checked_max_length(const Request& request, int max_model_len) {
   return request.max_tokens ? static_cast<int>(prompt) + least_output : max_model_len;
 }
 
-// One that wants its prompt's rows reported has to run them.
-bool share_work(const SequenceSpec& elder, const SequenceSpec& spec) {
-  return spec.pooling == Pooling::kNone && spec.settings.prompt_logprobs == kNoLogprobs &&
-         elder.pooling == Pooling::kNone && elder.settings.prompt_logprobs == kNoLogprobs &&
-         spec.prompt == elder.prompt;
+// Without a prefix cache, only neighbours with one prompt share work, in a scope of their own.
+void share_only_among_twins(std::span<Arrival> arrivals) {
+  while (!arrivals.empty()) {
+    const SequenceSpec& first = arrivals.front().spec;
+    const auto other = std::ranges::find_if(arrivals, [&](const Arrival& arrival) {
+      return arrival.spec.cache_scope != first.cache_scope || arrival.spec.prompt != first.prompt;
+    });
+    const std::span twins(arrivals.begin(), other);
+    for (Arrival& twin : twins) {
+      twin.spec.cache_scope =
+          twins.size() > 1 ? std::optional(std::to_string(first.id)) : std::nullopt;
+      twin.spec.boundaries.clear();
+    }
+    arrivals = arrivals.subspan(twins.size());
+  }
 }
 
 }  // namespace
@@ -59,13 +71,15 @@ class Engine::Impl {
  public:
   Impl(Backend& backend, const Model& model, const EngineOptions& options, StepCallback on_step)
       : fit_(fit_to_device(backend, model, options)),
-        limits_{fit_.limits.length, fit_.limits.seqs, fit_.limits.rows},
         vocabulary_(model.info().vocabulary),
         pooling_(options.pooling),
         has_head_(model.info().has_head),
         processed_(is_processed(options.logprobs_mode)),
+        caches_(options.enable_prefix_caching),
+        prioritizes_(options.scheduling_policy == SchedulingPolicy::kPriority),
         seed_(options.seed ? *options.seed : random_seed()),
-        loop_(backend, model, fit_, options, std::move(on_step)) {
+        loop_(backend, model, fit_, options, std::move(on_step)),
+        watchdog_(std::chrono::duration<double>(fit_.engine.step_timeout), [this] { on_stall(); }) {
     fit_.memory.graphs = loop_.graphs();
     thread_ = std::thread([this] { run(); });
   }
@@ -87,15 +101,14 @@ class Engine::Impl {
     const std::lock_guard lock(mutex_);
     if (failure_) throw Error(str("The engine has failed, and needs a restart: {}", *failure_));
     if (stopping_) throw Error("The engine is shutting down.");
+    require_room(static_cast<int>(arrivals.size()));
     for (size_t i = 0; i < arrivals.size(); ++i) {
       SequenceSpec& spec = arrivals[i].spec;
       spec.id = ids.emplace_back(++last_id_);
       spec.settings = sampler_settings(requests[i].sampling, keyed_bits(seed_, spec.id));
-      if (i > 0 && share_work(arrivals[i - 1].spec, spec)) {
-        SequenceSpec& elder = arrivals[i - 1].spec;
-        spec.family = elder.family = elder.family != 0 ? elder.family : elder.id;
-      }
+      arrivals[i].on_output = outlets_.open(spec.id, std::move(arrivals[i].on_output));
     }
+    if (!caches_) share_only_among_twins(arrivals);
     std::ranges::move(arrivals, std::back_inserter(inbox_.arrivals));
     stats_.waiting += static_cast<int>(arrivals.size());
     wake_.notify_one();
@@ -109,7 +122,13 @@ class Engine::Impl {
     wake_.notify_one();
   }
 
-  const EngineLimits& limits() const { return limits_; }
+  void reset_prefix_cache() {
+    const std::lock_guard lock(mutex_);
+    inbox_.resets.push_back(inbox_.arrivals.size());
+    wake_.notify_one();
+  }
+
+  const EngineLimits& limits() const { return fit_.engine; }
   const MemoryReport& memory() const { return fit_.memory; }
 
   EngineStats stats() const {
@@ -126,13 +145,33 @@ class Engine::Impl {
   struct Inbox {
     std::vector<Arrival> arrivals;
     std::vector<RequestId> cancels;
+    std::vector<size_t> resets;  // Of the prefix cache, each after so many arrivals.
+
+    bool empty() const { return arrivals.empty() && cancels.empty() && resets.empty(); }
   };
+
+  void require_room(int requests) const {
+    const int most = limits().max_num_queued_reqs;
+    if (requests > most) {
+      throw RequestError(
+          str("The request asks for {} answers, and the queue holds {}. Split it, or "
+              "raise --max-num-queued-reqs.",
+              requests, most),
+          "n");
+    }
+    if (outlets_.count() > most - requests) {
+      throw BusyError(
+          str("The queue is full, with {} requests waiting or running. Try again "
+              "shortly.",
+              outlets_.count()));
+    }
+  }
 
   // Moves out of the request all but its sampling settings.
   Arrival prepare(Request& request) const {
     PLAIT_CHECK(request.on_output != nullptr);
     validate(request.sampling);
-    const int max_length = checked_max_length(request, limits_.max_model_len);
+    const int max_length = checked_max_length(request, limits().max_model_len);
     require_tokens("prompt", request.prompt, vocabulary_);
     require_tokens("stop_token_ids", request.stop_token_ids, vocabulary_);
     require_tokens("logprob_token_ids", request.sampling.logprob_tokens, vocabulary_);
@@ -144,6 +183,9 @@ class Engine::Impl {
         (!pooling_ || request.max_tokens != 0 || request.sampling.prompt_logprobs)) {
       throw RequestError("Pooling needs --runner pooling, and a request for nothing else.",
                          "pooling");
+    }
+    if (request.priority != 0 && !prioritizes_) {
+      throw RequestError("A priority other than 0 needs --scheduling-policy priority.", "priority");
     }
 
     Arrival arrival{.on_output = std::move(request.on_output)};
@@ -157,63 +199,79 @@ class Engine::Impl {
                     .max_length = max_length,
                     .stop_tokens = std::move(request.stop_token_ids),
                     .steered = arrival.steerer != nullptr,
-                    .pooling = request.pooling};
+                    .pooling = request.pooling,
+                    .priority = request.priority,
+                    .cache_scope = std::move(request.cache_salt),
+                    .boundaries = std::move(request.boundaries)};
     return arrival;
   }
 
   void run() {
     try {
       while (read_inbox()) {
-        if (!loop_.idle()) loop_.advance();
+        if (loop_.idle() || loop_.advance()) watchdog_.note_progress();
         publish_stats();  // First, so that whoever has seen an output finds it counted.
         loop_.deliver();
       }
-      loop_.abandon(FinishReason::kCancelled, {});
+      loop_.abandon();
     } catch (const std::exception& error) {
       fail(error.what());
     }
+    watchdog_.set_busy(false);
   }
 
   // Sleeps while there is nothing to do. False when it is time to stop.
   bool read_inbox() {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] {
-      return stopping_ || !loop_.idle() || !inbox_.arrivals.empty() || !inbox_.cancels.empty();
-    });
+    watchdog_.set_busy(!loop_.idle());
+    wake_.wait(lock, [&] { return stopping_ || !loop_.idle() || !inbox_.empty(); });
+    if (failure_) throw Error(*failure_);  // It had stalled, and has come back.
+    watchdog_.set_busy(true);
     Inbox inbox = std::exchange(inbox_, {});
     const bool stopping = stopping_;
     lock.unlock();
-    for (Arrival& arrival : inbox.arrivals) loop_.add(std::move(arrival));
+    for (size_t i = 0; i <= inbox.arrivals.size(); ++i) {
+      if (std::ranges::binary_search(inbox.resets, i)) loop_.reset_prefix_cache();
+      if (i < inbox.arrivals.size()) loop_.add(std::move(inbox.arrivals[i]));
+    }
     for (const RequestId id : inbox.cancels) loop_.cancel(id);
     return !stopping;
   }
 
   void publish_stats() {
     const std::lock_guard lock(mutex_);
+    if (failure_) return;
     stats_ = loop_.stats();
     stats_.waiting += static_cast<int>(inbox_.arrivals.size());
   }
 
+  void on_stall() {
+    fail(str("no step has ended for {} s. If steps can take that long here, raise --step-timeout",
+             limits().step_timeout));
+  }
+
+  // From either thread.
   void fail(const std::string& reason) {
-    log_error("The engine has stopped: {}", reason);
     std::unique_lock lock(mutex_);
-    failure_ = reason;
-    stats_.running = stats_.waiting = stats_.used_blocks = 0;
-    const Inbox inbox = std::exchange(inbox_, {});
-    lock.unlock();
-    loop_.abandon(FinishReason::kError, reason);
-    for (const Arrival& arrival : inbox.arrivals) {
-      arrival.on_output({.finish = FinishReason::kError, .error = reason});
+    if (!failure_) {
+      log_error("The engine has stopped: {}", reason);
+      failure_ = reason;
     }
+    stats_.running = stats_.waiting = stats_.used_blocks = 0;
+    const std::string first_reason = *failure_;
+    lock.unlock();
+    outlets_.fail_all(first_reason);
   }
 
   Fit fit_;
-  const EngineLimits limits_;
   const int vocabulary_;
   const bool pooling_;
   const bool has_head_;
   const bool processed_;
+  const bool caches_;
+  const bool prioritizes_;
   const uint64_t seed_;
+  Outlets outlets_;
   StepLoop loop_;  // Only the thread touches it.
   std::thread thread_;
 
@@ -224,6 +282,8 @@ class Engine::Impl {
   EngineStats stats_;
   std::optional<std::string> failure_;
   bool stopping_ = false;
+
+  Watchdog watchdog_;  // Last, because its thread uses the rest.
 };
 
 Engine::Engine(Backend& backend, const Model& model, const EngineOptions& options,
@@ -244,6 +304,7 @@ std::vector<RequestId> Engine::submit_all(std::vector<Request> requests) {
 }
 
 void Engine::cancel(RequestId id) { impl_->cancel(id); }
+void Engine::reset_prefix_cache() { impl_->reset_prefix_cache(); }
 const EngineLimits& Engine::limits() const { return impl_->limits(); }
 const MemoryReport& Engine::memory() const { return impl_->memory(); }
 EngineStats Engine::stats() const { return impl_->stats(); }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "engine/options.h"
 #include "engine/request.h"
 #include "models/model.h"
@@ -18,12 +19,16 @@ namespace plait {
 struct EngineStats {
   int running = 0;
   int waiting = 0;
-  int used_blocks = 0;
+  int used_blocks = 0;       // By running sequences.
+  int cached_blocks = 0;     // By the prefix cache alone, on the device.
+  int offloaded_blocks = 0;  // On the host.
   // Since start-up.
   uint64_t steps = 0;
   uint64_t prompt_tokens = 0;
+  uint64_t cached_tokens = 0;  // Among those.
   uint64_t generated_tokens = 0;
   uint64_t preemptions = 0;
+  uint64_t restored_blocks = 0;  // From the host.
   uint64_t rows = 0;
   std::array<uint64_t, 32>
       steps_by_rows{};  // Element i counts those with 2^i rows, or over half that.
@@ -41,6 +46,12 @@ struct StepRecord {
 // Runs like an OutputCallback, just before the step's outputs.
 using StepCallback = std::function<void(const StepRecord&)>;
 
+// The queue is full. The request is sound, and may be sent again.
+class BusyError : public RequestError {
+ public:
+  using RequestError::RequestError;
+};
+
 // Every method may be called from any thread, and none waits for a step.
 class Engine {
  public:
@@ -49,26 +60,31 @@ class Engine {
   // nothing else may use the back end meanwhile.
   Engine(Backend& backend, const Model& model, const EngineOptions& options = {},
          StepCallback on_step = {});
-  // Ends unfinished requests with kCancelled.
+  // Ends unfinished requests with kCancelled. It waits for the step under way, even a stalled one.
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  // Throws RequestError for a bad request, and Error once the engine has failed. Otherwise the
-  // callback runs until an output has a finish reason, perhaps before this returns, and is then
-  // destroyed.
+  // Throws RequestError for a bad request, BusyError, and Error once the engine has failed.
+  // Otherwise the callback runs until an output has a finish reason, perhaps before this returns,
+  // and is then destroyed.
   RequestId submit(Request request);
-  // All or none, and they reach the scheduler together. Neighbours with one prompt share its work.
+  // All or none, and they reach the scheduler together. Neighbours with one prompt share its work,
+  // even without a prefix cache.
   std::vector<RequestId> submit_all(std::vector<Request> requests);
 
   // The request soon ends with kCancelled, unless it ends otherwise first. Tokens may still arrive
   // until then. An id that has finished is ignored.
   void cancel(RequestId id);
 
+  // No request that is submitted afterwards shares work with an earlier one.
+  void reset_prefix_cache();
+
   const EngineLimits& limits() const;
   const MemoryReport& memory() const;
   EngineStats stats() const;
-  // Why the engine stopped, after a device fault. All its requests have ended with kError.
+  // Why the engine stopped, after a device fault or a stall. All its requests have ended with
+  // kError.
   std::optional<std::string> failure() const;
 
  private:

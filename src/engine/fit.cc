@@ -1,6 +1,7 @@
 #include "engine/fit.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <string_view>
 
@@ -15,11 +16,13 @@ namespace {
 struct Defaults {
   int seqs;
   int rows;
+  double step_timeout;
 };
 
 // A CPU is compute-bound at a few rows, so larger steps would only lengthen the pauses in streams.
 Defaults defaults_for(const Device& device) {
-  return device.is_host() ? Defaults{.seqs = 16, .rows = 512} : Defaults{.seqs = 256, .rows = 8192};
+  return device.is_host() ? Defaults{.seqs = 16, .rows = 512, .step_timeout = 1800}
+                          : Defaults{.seqs = 256, .rows = 8192, .step_timeout = 60};
 }
 
 constexpr int kMaxSeqs = 4096;
@@ -28,6 +31,9 @@ constexpr int kMaxRows = 1 << 20;
 constexpr int kReplayRows = 256;
 // For what a GPU's driver allocates later: graphs, and kernels that are loaded at their first use.
 constexpr int64_t kDriverReserveBytes = int64_t{384} << 20;
+constexpr int kDefaultQueue = 4096;
+// The CPU's arena is the host's memory, of which only touched pages count. Others need that too.
+constexpr int64_t kMostKeptHostBytes = int64_t{4} << 30;
 
 void require_range(std::string_view flag, std::optional<int> value, int least, int most) {
   if (value && (*value < least || *value > most)) {
@@ -45,7 +51,8 @@ StepLimits wanted_limits(const Device& device, const Model& model, const EngineO
           .rows = rows,
           .generating_rows = std::min(rows, seqs + kReplayRows),
           .length = options.max_model_len.value_or(model.info().max_positions),
-          .state_blocks = model.state_layout().state_blocks()};
+          .state_blocks = model.state_layout().state_blocks(),
+          .attention_parity = model.info().attention_parity_tokens};
 }
 
 // What the cache may take. The weights are loaded already, and the working memory is not.
@@ -61,6 +68,30 @@ int64_t spare_bytes(const Device& device, const MemoryReport& report, double uti
                            std::min(allowed, present) - static_cast<int64_t>(report.working_bytes));
 }
 
+CacheOptions cache_options(const Device& device, const EngineOptions& options,
+                           const StepLimits& limits, int64_t blocks, int64_t block_bytes) {
+  CacheOptions cache{
+      .blocks = static_cast<int>(blocks),
+      .host_blocks = static_cast<int>(std::min<int64_t>(
+          std::llround(std::ldexp(options.kv_offloading_size, 30)) / block_bytes, INT32_MAX)),
+      .keeps = options.enable_prefix_caching};
+  if (options.kv_offloading_size > 0 && device.is_host()) {
+    throw ConfigError(
+        "--kv-offloading-size moves a GPU's cache to the host, and the CPU's is there already. "
+        "Drop the flag.");
+  }
+  if (options.kv_offloading_size > 0 && cache.host_blocks <= limits.state_blocks) {
+    throw ConfigError(str("--kv-offloading-size {} holds no prefix, since one needs {}. Raise it.",
+                          options.kv_offloading_size,
+                          format_bytes((limits.state_blocks + 1) * block_bytes)));
+  }
+  if (device.is_host() && !options.num_gpu_blocks_override) {
+    cache.most_kept_blocks = static_cast<int>(
+        std::max<int64_t>(kMostKeptHostBytes / block_bytes, limits.pages() + limits.state_blocks));
+  }
+  return cache;
+}
+
 }  // namespace
 
 int default_max_num_seqs(const Device& device) { return defaults_for(device).seqs; }
@@ -69,6 +100,18 @@ void check(const EngineOptions& options, const ModelInfo& model) {
   require_range("--max-num-seqs", options.max_num_seqs, 1, kMaxSeqs);
   require_range("--max-num-batched-tokens", options.max_num_batched_tokens, kPageTokens, kMaxRows);
   require_range("--num-gpu-blocks-override", options.num_gpu_blocks_override, 1, INT32_MAX);
+  require_range("--max-num-queued-reqs", options.max_num_queued_reqs, 1, INT32_MAX);
+  if (options.step_timeout && !(*options.step_timeout > 0)) {
+    throw ConfigError(str("--step-timeout must be above 0, but it is {}.", *options.step_timeout));
+  }
+  if (!(options.kv_offloading_size >= 0))
+    throw ConfigError("--kv-offloading-size must be at least 0.");
+  if (options.kv_offloading_size > 0 && !options.enable_prefix_caching) {
+    throw ConfigError(
+        "--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching turns "
+        "off. "
+        "Drop one of them.");
+  }
   if (options.max_num_batched_tokens && options.max_num_seqs > options.max_num_batched_tokens) {
     throw ConfigError(
         str("--max-num-batched-tokens {} leaves no row for some of the --max-num-seqs {} "
@@ -109,9 +152,13 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
           "--max-num-seqs (now {}), or free memory that other programs hold",
           options.gpu_memory_utilization, limits.rows, limits.seqs);
 
-  // More than every slot at its full length, with the scheduler's margin, could never be used.
-  int64_t blocks =
-      std::min<int64_t>({spare / block_bytes, (blocks_per_seq + 1) * limits.seqs, INT32_MAX});
+  // Running sequences never need more than every slot at its full length, with the scheduler's
+  // margin and a snapshot. The prefix cache can use whatever a GPU has.
+  int64_t useful = (blocks_per_seq + 1 + limits.state_blocks) * limits.seqs;
+  if (options.enable_prefix_caching) {
+    useful = device.is_host() ? useful + kMostKeptHostBytes / block_bytes : INT32_MAX;
+  }
+  int64_t blocks = std::min<int64_t>({spare / block_bytes, useful, INT32_MAX});
   std::string shortage = budget;
   std::string cure = more_memory;
   if (options.num_gpu_blocks_override) {
@@ -143,7 +190,16 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
   }
   report.blocks = static_cast<int>(blocks);
   report.cache_bytes = blocks * block_bytes;
-  return {limits, report};
+  const CacheOptions cache = cache_options(device, options, limits, blocks, block_bytes);
+  report.host_blocks = cache.host_blocks;
+  report.host_cache_bytes = cache.host_blocks * block_bytes;
+  const EngineLimits engine{
+      .max_model_len = limits.length,
+      .max_num_seqs = limits.seqs,
+      .max_num_batched_tokens = limits.rows,
+      .max_num_queued_reqs = options.max_num_queued_reqs.value_or(limits.seqs + kDefaultQueue),
+      .step_timeout = options.step_timeout.value_or(defaults_for(device).step_timeout)};
+  return {limits, cache, engine, report};
 }
 
 std::string describe(const MemoryReport& report) {
@@ -155,6 +211,9 @@ std::string describe(const MemoryReport& report) {
                 report.state_blocks * kPageTokens);
   }
   text += str(") of {}", format_bytes(report.device_bytes));
+  if (report.host_blocks > 0) {
+    text += str("; {} of cache on the host", format_bytes(report.host_cache_bytes));
+  }
   if (report.graphs > 0) text += str("; graphs for {} batch sizes", report.graphs);
   return text;
 }

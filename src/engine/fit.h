@@ -1,6 +1,7 @@
 // Fitting an engine's options to a model and a device.
 #pragma once
 
+#include "cache/cache.h"
 #include "engine/options.h"
 #include "models/model.h"
 #include "scheduler/plan.h"
@@ -9,6 +10,8 @@ namespace plait {
 
 struct Fit {
   StepLimits limits;
+  CacheOptions cache;
+  EngineLimits engine;
   MemoryReport memory;  // Without the graphs.
 };
 

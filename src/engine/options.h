@@ -10,6 +10,8 @@
 
 namespace plait {
 
+enum class SchedulingPolicy : uint8_t { kFcfs, kPriority };
+
 // Each field is the flag of the same name. An absent one is fitted to the model and the machine.
 struct EngineOptions {
   std::optional<int> max_model_len;  // Absent: the model's own, or the longest that fits.
@@ -24,6 +26,11 @@ struct EngineOptions {
   std::optional<uint64_t> seed;
   LogprobsMode logprobs_mode = LogprobsMode::kRawLogprobs;  // For generated tokens.
   bool pooling = false;                                     // Whether requests may ask for it.
+  bool enable_prefix_caching = true;
+  double kv_offloading_size = 0;  // GiB of pinned host memory, for what the GPU evicts.
+  SchedulingPolicy scheduling_policy = SchedulingPolicy::kFcfs;
+  std::optional<int> max_num_queued_reqs;  // Waiting and running together.
+  std::optional<double> step_timeout;      // Seconds, after which the engine counts as failed.
 };
 
 // Throws ConfigError for options that are wrong on any device. An engine checks them too; this lets
@@ -36,6 +43,8 @@ struct EngineLimits {
   int max_model_len = 0;  // A prompt and its answer together.
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
+  int max_num_queued_reqs = 0;
+  double step_timeout = 0;
 };
 
 struct MemoryReport {
@@ -46,6 +55,8 @@ struct MemoryReport {
   int blocks = 0;
   int state_blocks = 0;  // Of those, what each running sequence holds beside its pages.
   int graphs = 0;
+  uint64_t host_cache_bytes = 0;
+  int host_blocks = 0;
 };
 
 // One line without a full stop: "weights 34.9 GiB, working memory 1.2 GiB, cache …".

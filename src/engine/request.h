@@ -6,13 +6,14 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "ops/sample.h"
 #include "sampling/constraints.h"
 #include "sampling/params.h"
-#include "scheduler/sequence.h"
+#include "scheduler/spec.h"
 
 namespace plait {
 
@@ -35,10 +36,11 @@ struct Output {
   std::string_view error;                          // With kError.
   std::span<const float> pooled;                   // In the last, with pooling.
   std::chrono::steady_clock::time_point admitted;  // When the request first left the queue.
+  int cached_tokens = 0;  // Of the prompt, which were not computed for this request.
 };
 
 // Runs on the engine's thread, between steps, so it must be quick and must not throw. It may call
-// Engine::submit and Engine::cancel.
+// Engine::submit and Engine::cancel. If that thread stalls, the last call comes from another.
 using OutputCallback = std::function<void(const Output&)>;
 
 struct Request {
@@ -51,6 +53,11 @@ struct Request {
   OutputCallback on_output;
   Constraints constraints;
   Pooling pooling = Pooling::kNone;  // It needs max_tokens to be 0.
+  int priority = 0;        // Lower runs first. Any but 0 needs SchedulingPolicy::kPriority.
+  std::string cache_salt;  // Only requests with the same salt share cached prefixes.
+  // Positions in the prompt at which later prompts are likely to part from it, such as the end of a
+  // system prompt. They only steer where snapshots are taken.
+  std::vector<int> boundaries;
 };
 
 }  // namespace plait

@@ -9,7 +9,7 @@ namespace plait {
 
 StepLoop::StepLoop(Backend& backend, const Model& model, const Fit& fit,
                    const EngineOptions& options, StepCallback on_step)
-    : scheduler_(fit.limits, fit.memory.blocks),
+    : scheduler_(fit.limits, fit.cache),
       runner_(backend, model,
               {.limits = fit.limits,
                .scratch_bytes = fit.memory.working_bytes,
@@ -18,6 +18,8 @@ StepLoop::StepLoop(Backend& backend, const Model& model, const Fit& fit,
                .timed = on_step != nullptr,
                .pooling = options.pooling,
                .logprobs_mode = options.logprobs_mode}),
+      offloader_(backend.device(), runner_.arena(), model.state_layout().block_bytes(),
+                 fit.cache.host_blocks),
       on_step_(std::move(on_step)),
       hidden_(model.info().hidden) {}
 
@@ -25,7 +27,10 @@ EngineStats StepLoop::stats() const {
   EngineStats stats = totals_;
   stats.running = scheduler_.running();
   stats.waiting = scheduler_.waiting();
-  stats.used_blocks = scheduler_.used_blocks();
+  stats.used_blocks = scheduler_.cache().used_blocks();
+  stats.cached_blocks = scheduler_.cache().kept_blocks(Tier::kDevice);
+  stats.offloaded_blocks = scheduler_.cache().kept_blocks(Tier::kHost);
+  stats.restored_blocks = offloader_.moved_blocks(Tier::kDevice);
   stats.preemptions = scheduler_.preemptions();
   return stats;
 }
@@ -46,11 +51,22 @@ void StepLoop::cancel(RequestId id) {
   client.mapped().on_output({.finish = FinishReason::kCancelled});
 }
 
-void StepLoop::advance() {
-  if (runner_.can_launch() && launch_next()) return;
+bool StepLoop::advance() {
+  bool moved = offloader_.exchange(scheduler_.cache());
+  const bool launched = runner_.can_launch() && launch_next();
+  moved |= offloader_.exchange(scheduler_.cache());
+  if (launched || moved) return true;
+  if (runner_.steps_in_flight() == 0) {
+    offloader_.pause();
+    return false;
+  }
   const StepPlan& oldest = plans_[totals_.steps % plans_.size()];
-  if (runner_.awaits_steering() && runner_.steps_in_flight() == 1) return steer(oldest);
-  retire(oldest);
+  if (runner_.awaits_steering() && runner_.steps_in_flight() == 1) {
+    steer(oldest);
+  } else {
+    retire(oldest);
+  }
+  return true;
 }
 
 bool StepLoop::launch_next() {
@@ -103,10 +119,10 @@ void StepLoop::retire(const StepPlan& plan) {
   totals_.rows += rows;
   for (const Progress& progress : undelivered_) {
     if (progress.token) ++totals_.generated_tokens;
-    if (progress.token || progress.end != Progress::End::kNone) {
-      totals_.prompt_tokens +=
-          std::exchange(clients_.at(progress.member.id).unreported_prompt_tokens, 0);
-    }
+    if (!progress.token && progress.end == Progress::End::kNone) continue;
+    int& unreported = clients_.at(progress.member.id).unreported_prompt_tokens;
+    if (unreported > 0) totals_.cached_tokens += progress.cached_tokens;
+    totals_.prompt_tokens += std::exchange(unreported, 0);
   }
   if (on_step_) on_step_({plan.descriptor.shape(), results_.seconds, results_.gap_seconds});
 }
@@ -146,7 +162,8 @@ void StepLoop::deliver(const Progress& progress) {
   Output output{.token = progress.token,
                 .prompt_scores = prompt_scores,
                 .pooled = pooled,
-                .admitted = *client.admitted};
+                .admitted = *client.admitted,
+                .cached_tokens = progress.cached_tokens};
   if (progress.token && client.wants_logprobs)
     output.score = &results_.sample_scores[member.sample];
   if (progress.end == Progress::End::kStop) output.finish = FinishReason::kStop;
@@ -155,9 +172,9 @@ void StepLoop::deliver(const Progress& progress) {
   if (output.finish) clients_.erase(member.id);
 }
 
-void StepLoop::abandon(FinishReason reason, std::string_view error) {
+void StepLoop::abandon() {
   for (const auto& [id, client] : std::exchange(clients_, {})) {
-    client.on_output({.finish = reason, .error = error});
+    client.on_output({.finish = FinishReason::kCancelled});
   }
 }
 

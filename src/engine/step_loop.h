@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
 #include "base/thread_pool.h"
 #include "engine/engine.h"
 #include "engine/fit.h"
+#include "runner/offloader.h"
 #include "runner/runner.h"
 #include "sampling/steerer.h"
 #include "scheduler/scheduler.h"
@@ -36,15 +36,16 @@ class StepLoop {
   void add(Arrival arrival);
   // Ignores a request that has ended.
   void cancel(RequestId id);
+  void reset_prefix_cache() { scheduler_.cache().forget(); }
 
   // Launches a step if the device's queue has room for one, and otherwise waits for the oldest.
-  // The loop must not be idle.
-  void advance();
+  // The loop must not be idle. False if all that it could do was to wait a little for a transfer.
+  bool advance();
   // Runs the callbacks of the step that `advance` waited for, if it did. Call it before the next.
   void deliver();
 
-  // Ends every request. The loop cannot be used afterwards.
-  void abandon(FinishReason reason, std::string_view error);
+  // Cancels every request. The loop cannot be used afterwards.
+  void abandon();
 
  private:
   struct Client {
@@ -66,6 +67,7 @@ class StepLoop {
 
   Scheduler scheduler_;
   Runner runner_;
+  Offloader offloader_;
   StepCallback on_step_;
   size_t hidden_;
   std::unordered_map<RequestId, Client> clients_;

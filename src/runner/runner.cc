@@ -103,10 +103,11 @@ void Runner::launch(const StepPlan& plan) {
 
   send_descriptor(plan.descriptor);
   if (options_.timed) events_of(launched_).start->record();
-  copy_blocks(plan.copies);
+  if (!plan.copies.empty()) device_.copy_blocks({arena(), arena(), block_bytes_, plan.copies});
   const DecodeGraphs* graphs = graphs_for(place.shape);
   const StepView step =
-      graphs ? decode_step(graphs->seqs) : StepView{place.shape, plan.descriptor.prompts()};
+      graphs ? decode_step(graphs->seqs)
+             : StepView{place.shape, plan.descriptor.prompts(), plan.descriptor.snapshots()};
   if (graphs) {
     (plan.steered ? graphs->to_logits : graphs->by_place[index])->replay();
   } else {
@@ -130,11 +131,6 @@ void Runner::finish(const StepPlan& plan) {
                         plan.scores_samples);
   unfinished_.reset();
   end_step(plan);
-}
-
-void Runner::copy_blocks(std::span<const BlockCopy> copies) {
-  const auto block = [&](BlockId id) { return data_of<std::byte>(arena_) + id * block_bytes_; };
-  for (const auto [from, to] : copies) device_.copy(block(to), block(from), block_bytes_);
 }
 
 void Runner::send_descriptor(const StepWriter& descriptor) {

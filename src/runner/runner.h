@@ -53,6 +53,7 @@ class Runner {
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
 
+  void* arena() const { return arena_.get(); }
   // How many sizes of decode step are captured.
   int graphs() const { return static_cast<int>(graphs_.size()); }
   int steps_in_flight() const { return static_cast<int>(launched_ - retired_); }
@@ -98,7 +99,6 @@ class Runner {
   void capture_graphs();
   const DecodeGraphs* graphs_for(const StepShape& shape) const;
   void send_descriptor(const StepWriter& descriptor);
-  void copy_blocks(std::span<const BlockCopy> copies);
   void end_step(const StepPlan& plan);
   StepEvents& events_of(uint64_t step) { return events_[step % events_.size()]; }
 

@@ -58,22 +58,24 @@ StepPass::StepPass(Backend& backend, const Model& model, const StepLimits& limit
   tables_.rows = memory_.take_array<RowInfo>(limits.rows);
   tables_.seqs = memory_.take_array<SeqInfo>(seqs);
   tables_.sample_rows = memory_.take_array<int32_t>(seqs);
-  tables_.slots = {.lengths = memory_.take_array<int32_t>(seqs),
-                   .tokens = memory_.take_array<int32_t>(seqs * (limits.length + 1)),
-                   .pages = memory_.take_array<int32_t>(seqs * limits.pages()),
-                   .blocks = memory_.take_array<int32_t>(seqs * limits.state_blocks),
-                   .settings = memory_.take_array<SamplerSettings>(seqs),
-                   .arena = static_cast<std::byte*>(arena),
-                   .block_bytes = static_cast<int64_t>(model.state_layout().block_bytes()),
-                   .max_tokens = limits.length + 1,
-                   .max_pages = limits.pages(),
-                   .state_blocks = limits.state_blocks};
+  tables_.slots = {
+      .lengths = memory_.take_array<int32_t>(seqs),
+      .tokens = memory_.take_array<int32_t>(seqs * (limits.length + 1)),
+      .pages = memory_.take_array<int32_t>(seqs * limits.pages()),
+      .blocks = memory_.take_array<int32_t>((seqs + limits.snapshots()) * limits.state_blocks),
+      .settings = memory_.take_array<SamplerSettings>(seqs),
+      .arena = static_cast<std::byte*>(arena),
+      .block_bytes = static_cast<int64_t>(model.state_layout().block_bytes()),
+      .max_tokens = limits.length + 1,
+      .max_pages = limits.pages(),
+      .state_blocks = limits.state_blocks};
 }
 
 Batch StepPass::batch_of(const StepView& step) const {
   Batch batch = tables_;
   batch.shape = step.shape;
   batch.prompts = step.prompts;
+  batch.snapshots = step.snapshots;
   return batch;
 }
 

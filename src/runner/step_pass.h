@@ -26,6 +26,7 @@ constexpr bool is_processed(LogprobsMode mode) {
 struct StepView {
   StepShape shape;
   std::span<const SeqInfo> prompts;
+  std::span<const Snapshot> snapshots;
 };
 
 class StepPass {

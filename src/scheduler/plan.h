@@ -5,25 +5,27 @@
 #include <cstdint>
 #include <vector>
 
-#include "cache/block_pool.h"
 #include "ops/device.h"
 #include "ops/step.h"
+#include "scheduler/spec.h"
 
 namespace plait {
-
-using SequenceId = uint64_t;
 
 // What no step exceeds, and so what the runner's buffers are sized for.
 struct StepLimits {
   int seqs = 0;
-  int rows = 0;             // At least a page, and at least generating_rows.
-  int generating_rows = 0;  // At least seqs. The rest is for replays.
-  int length = 0;           // Of a sequence, in tokens.
-  int state_blocks = 0;     // What each sequence holds beside its pages.
+  int rows = 0;                  // At least a page, and at least generating_rows.
+  int generating_rows = 0;       // At least seqs. The rest is for replays.
+  int length = 0;                // Of a sequence, in tokens.
+  int state_blocks = 0;          // What each sequence holds beside its pages.
+  int64_t attention_parity = 0;  // ModelInfo's. 0 counts all rows alike.
 
   int pages() const { return ceil_div(length, kPageTokens); }
 
-  // What the sequences that start from another's blocks may bring to a step, in tokens and pages.
+  // Each has a slot of its own, after those of the sequences.
+  int snapshots() const { return rows / kPageTokens; }
+
+  // What the sequences that resume from the cache may bring to a step, in tokens and pages.
   int inherited_words() const { return 4 * (length + pages()); }
 
   // Beside that, a sequence brings at most one patch to each table. Its rows, and the token after
@@ -31,9 +33,9 @@ struct StepLimits {
   size_t descriptor_bytes() const {
     constexpr size_t kPatches = 6;
     const size_t words_per_seq = 4 + state_blocks + sizeof(SamplerSettings) / sizeof(int32_t);
-    return StepWriter::bytes_for(
-        seqs, kPatches * seqs,
-        inherited_words() + rows + rows / kPageTokens + words_per_seq * seqs);
+    return StepWriter::bytes_for(seqs, kPatches * seqs + snapshots(),
+                                 inherited_words() + rows + rows / kPageTokens +
+                                     words_per_seq * seqs + state_blocks * snapshots());
   }
 };
 
@@ -53,6 +55,7 @@ struct StepMember {
 };
 
 struct StepPlan {
+  uint64_t number = 0;
   StepWriter descriptor;
   std::vector<StepMember> members;  // In the descriptor's order.
   bool scores_samples = false;      // Whether any draw needs its logprobs.

@@ -1,6 +1,7 @@
 #include "scheduler/scheduler.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -11,37 +12,20 @@ namespace {
 
 using State = Sequence::State;
 
-// Tells the device what it lacks to run a sequence up to position `end`.
-void send_tables(StepWriter& descriptor, Sequence& seq, int end) {
-  Residence& home = seq.residence;
-  if (home.tokens_sent == 0) {
-    descriptor.patch_settings(home.slot, seq.settings);
-    descriptor.patch(SlotTable::kStateBlocks, home.slot, 0, home.state_blocks);
-  }
-  const auto send = [&](SlotTable table, std::span<const int32_t> row, int& sent, int needed) {
-    if (needed <= sent) return;
-    descriptor.patch(table, home.slot, sent, row.subspan(sent, needed - sent));
-    sent = needed;
-  };
-  send(SlotTable::kPages, home.pages, home.pages_sent, ceil_div(end, kPageTokens));
-  // One token more than runs, because a prompt row is scored on the token after it.
-  send(SlotTable::kTokens, seq.tokens, home.tokens_sent, std::min(end + 1, seq.length()));
-}
-
 }  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, int blocks)
-    : limits_(limits), pool_(blocks), free_slots_(limits.seqs) {
+Scheduler::Scheduler(const StepLimits& limits, const CacheOptions& cache)
+    : limits_(limits), cache_(cache, limits.state_blocks), free_slots_(limits.seqs) {
   PLAIT_CHECK(limits.seqs > 0 && limits.seqs <= limits.generating_rows);
   PLAIT_CHECK(limits.rows >= std::max(limits.generating_rows, kPageTokens));
-  PLAIT_CHECK(blocks >= limits.state_blocks + limits.pages());
+  PLAIT_CHECK(cache.blocks >= limits.state_blocks + limits.pages());
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
 void Scheduler::add(SequenceSpec spec) {
   const auto length = static_cast<int>(spec.prompt.size());
   PLAIT_CHECK(length > 0 && length <= spec.max_length && spec.max_length <= limits_.length);
-  std::sort(spec.stop_tokens.begin(), spec.stop_tokens.end());
+  std::ranges::sort(spec.stop_tokens);
   const auto [place, is_new] = sequences_.emplace(
       spec.id, Sequence{.id = spec.id,
                         .tokens = std::move(spec.prompt),
@@ -51,172 +35,157 @@ void Scheduler::add(SequenceSpec spec) {
                         .settings = spec.settings,
                         .steered = spec.steered,
                         .pooling = spec.pooling,
-                        .family = spec.family,
+                        .rank = {spec.priority, ++arrivals_},
                         .rows_reported = spec.pooling == Pooling::kLast ? length - 1 : 0});
   PLAIT_CHECK(is_new);
-  waiting_.push_back(&place->second);
+  Sequence& seq = place->second;
+  if (spec.cache_scope) seq.claim = cache_.claim(*spec.cache_scope, seq.tokens, spec.boundaries);
+  waiting_[seq.rank] = unserved_[seq.rank.arrival] = &seq;
 }
 
 void Scheduler::cancel(SequenceId id) {
   Sequence& seq = sequences_.at(id);
   end(seq);
   release_if_retired(seq);
+  cache_.tidy();
 }
 
 bool Scheduler::plan(StepPlan& step) {
-  step.descriptor.clear();
-  step.members.clear();
-  step.copies.clear();
-  step.scores_samples = step.steered = false;
+  StepBuilder builder(step, limits_, cache_.begin_step());
   const bool all_have_pages = grow_pages();
-  if (all_have_pages) admit_family(step);
-  plan_generating(step);
-  const bool all_prompts_sent = plan_prompts(step);
-  // A newcomer never takes what an older sequence is waiting for, so nobody starves.
-  if (all_have_pages && all_prompts_sent) admit_waiting(step);
+  plan_generating(builder);
+  // A newcomer never takes what a running sequence is waiting for.
+  plan_prompts(builder, all_have_pages);
+  const Sequence* urgent = std::exchange(crowded_out_, nullptr);
+  if (urgent != nullptr && !urgent->overdue() && draining_ == 0 && !running_.empty() &&
+      running_.back()->rank.priority > urgent->rank.priority) {
+    preempt_last();
+  }
+  cache_.tidy();
   return !step.members.empty();
 }
 
 // Gives a page to each sequence that has filled its last. False if some must sit this step out.
 bool Scheduler::grow_pages() {
-  int unserved = 0;
+  bool all_served = true;
   for (int i = 0; i < running(); ++i) {
     Sequence& seq = *running_[i];
     if (!seq.generating() || seq.has_page_for_next_row()) continue;
-    while (pool_.free_blocks() + draining_blocks_ <= unserved && running_.back() != &seq) {
-      preempt_youngest();
+    while (cache_.add_page(seq.residence.lease) == Room::kNone && draining_ == 0 &&
+           !cache_.pins_snapshots() && running_.back() != &seq) {
+      preempt_last();
     }
-    if (pool_.free_blocks() > 0) {
-      pool_.take(1, seq.residence.pages);
-    } else {
-      ++unserved;
-    }
+    all_served = all_served && seq.has_page_for_next_row();
   }
-  return unserved == 0;
+  return all_served;
 }
 
-void Scheduler::plan_generating(StepPlan& step) {
+void Scheduler::plan_generating(StepBuilder& step) {
   const auto ready = [](const Sequence* seq) {
     return seq->generating() && seq->has_page_for_next_row();
   };
-  int spare_rows = limits_.generating_rows -
-                   static_cast<int>(std::count_if(running_.begin(), running_.end(), ready));
+  int spare_rows =
+      limits_.generating_rows - static_cast<int>(std::ranges::count_if(running_, ready));
   for (Sequence* seq : running_) {
     if (!ready(seq)) continue;
     const int rows = std::min(seq->length() - seq->residence.computed, 1 + spare_rows);
     spare_rows -= rows - 1;
-    add_rows(step, *seq, rows);
+    step.add_generating(*seq, rows);
   }
 }
 
-// Continues the prompts that have begun. False if one has more to come.
-bool Scheduler::plan_prompts(StepPlan& step) {
-  for (Sequence* seq : running_) {
-    if (!seq->in_prompt()) continue;
-    if (const int rows = prompt_rows_that_fit(step, *seq); rows > 0) add_rows(step, *seq, rows);
-    if (seq->in_prompt()) return false;
+void Scheduler::plan_prompts(StepBuilder& step, bool admits) {
+  std::vector<Sequence*> begun;
+  std::ranges::copy_if(running_, std::back_inserter(begun), &Sequence::in_prompt);
+  for (Sequence* seq : begun) {
+    if (!cache_.has_arrived(seq->residence.lease)) continue;
+    const int start = seq->residence.computed;
+    if (admits) admit_waiting(step, {.more_urgent_than = seq->rank.priority});
+    if (admits && !seq->overdue() &&
+        step.prompt_rows_that_fit(*seq, start) < seq->prompt_length - start) {
+      admit_waiting(step, {.only_short = true});
+    }
+    if (!run_prompt(step, *seq)) return;
   }
+  if (admits) admit_waiting(step, {});
+}
+
+// False if the prompt has more to come.
+bool Scheduler::run_prompt(StepBuilder& step, Sequence& seq) {
+  Residence& home = seq.residence;
+  const int rows = step.prompt_rows_that_fit(seq, home.computed);
+  if (rows == 0) return false;
+  const auto snapshots =
+      cache_.advance(seq.claim, home.lease, home.computed + rows, running(), step.copies());
+  if (snapshots) step.add_prompt(seq, rows, *snapshots);
+  if (seq.in_prompt()) return false;
+  unserved_.erase(seq.rank.arrival);
   return true;
 }
 
-// Those of the youngest sequence's family start from copies of its blocks, if it is at the fork.
-void Scheduler::admit_family(StepPlan& step) {
-  if (running_.empty()) return;
-  const Sequence& elder = *running_.back();
-  const int shared = elder.fork_point();
-  if (shared == 0 || elder.residence.computed != shared) return;
-  int room = limits_.inherited_words() / (shared + shared / kPageTokens);
-  for (; room > 0 && family_waits(elder) && can_admit(); --room) {
-    Sequence& seq = admit();
-    Residence& home = seq.residence;
-    home.computed = shared;
-    send_tables(step.descriptor, seq, shared);
-    for (int i = 0; i < limits_.state_blocks; ++i) {
-      step.copies.push_back({elder.residence.state_blocks[i], home.state_blocks[i]});
+void Scheduler::admit_waiting(StepBuilder& step, const Round& round) {
+  size_t passed_over = 0;  // A slot is left for each.
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    Sequence& seq = *next->second;
+    const Rank rank = seq.rank;
+    if (round.more_urgent_than && rank.priority >= *round.more_urgent_than) return;
+    if (seq.steps_in_flight > 0) return;  // Just preempted, and its last draw is not known yet.
+    if (free_slots_.size() <= passed_over) {
+      if (passed_over == 0) crowded_out_ = &seq;
+      return;
     }
-    for (int i = 0; i < shared / kPageTokens; ++i) {
-      step.copies.push_back({elder.residence.pages[i], home.pages[i]});
+
+    const Match match = cache_.match(seq.claim, seq.skippable_pages(), seq.pages());
+    const int start = match.pages * kPageTokens;
+    const int rows = step.prompt_rows_that_fit(seq, start, round.only_short ? 0.5 : 1);
+    if (match.grows || (round.only_short && start + rows < seq.prompt_length)) {
+      if (seq.overdue() || ++passed_over > kMostOvertakes) return;
+    } else {
+      if (rows == 0) return;
+      const Room room = admit(seq, match.pages);
+      if (room == Room::kNone) crowded_out_ = &seq;
+      if (room != Room::kNow) return;
+      const bool blocks = cache_.has_arrived(seq.residence.lease) && !run_prompt(step, seq);
+      note_overtaking(seq);
+      if (blocks || (!unserved_.empty() && unserved_.begin()->second->overdue())) return;
     }
+    next = waiting_.upper_bound(rank);
   }
 }
 
-bool Scheduler::family_waits(const Sequence& seq) const {
-  const auto next =
-      std::ranges::find_if(waiting_, [&](const Sequence* other) { return other != &seq; });
-  return seq.family != 0 && next != waiting_.end() && (*next)->family == seq.family;
-}
-
-void Scheduler::admit_waiting(StepPlan& step) {
-  while (can_admit()) {
-    const int rows = prompt_rows_that_fit(step, *waiting_.front());
-    if (rows == 0) return;
-    Sequence& seq = admit();
-    add_rows(step, seq, rows);
-    if (seq.in_prompt()) return;
-  }
-}
-
-bool Scheduler::can_admit() const {
-  if (waiting_.empty() || free_slots_.empty()) return false;
-  const Sequence& seq = *waiting_.front();
-  if (seq.steps_in_flight > 0) return false;  // Just preempted, and its last draw is not known yet.
-  // All that it is known to need, so that only growth ever preempts. A block is left for each of
-  // the others, or the next page boundary would undo this admission.
-  return pool_.free_blocks() >=
-         limits_.state_blocks + ceil_div(seq.length(), kPageTokens) + running();
-}
-
-Sequence& Scheduler::admit() {
-  Sequence& seq = *running_.emplace_back(waiting_.front());
-  waiting_.pop_front();
-  seq.state = State::kRunning;
-  seq.residence.slot = free_slots_.back();
-  free_slots_.pop_back();
-  pool_.take(limits_.state_blocks, seq.residence.state_blocks);
-  pool_.take(ceil_div(seq.length(), kPageTokens), seq.residence.pages);
-  return seq;
-}
-
-// A prompt is split only on page boundaries, where chunked recurrences keep their bits.
-int Scheduler::prompt_rows_that_fit(const StepPlan& step, const Sequence& seq) const {
-  const int room = limits_.rows - step.descriptor.shape().rows;
-  const bool forks = seq.residence.computed < seq.fork_point() && family_waits(seq);
-  const int left = (forks ? seq.fork_point() : seq.prompt_length) - seq.residence.computed;
-  return left <= room ? left : room / kPageTokens * kPageTokens;
-}
-
-void Scheduler::add_rows(StepPlan& step, Sequence& seq, int rows) {
+// It takes all that it is known to need, so that only growth ever preempts. A block is left for
+// each of the others, or the next page boundary would undo this admission.
+Room Scheduler::admit(Sequence& seq, int hit_pages) {
   Residence& home = seq.residence;
-  const int start = home.computed;
-  const int end = start + rows;
-  const bool draws = end == seq.length() && end < seq.max_length;
-  const StepShape before = step.descriptor.shape();
-  StepMember member{.id = seq.id, .sample = draws ? before.samples : kNoSample};
+  const Room room = cache_.lease(seq.claim, hit_pages, seq.pages(), running(), home.lease);
+  if (room != Room::kNow) return room;
+  if (crowded_out_ == &seq) crowded_out_ = nullptr;
+  waiting_.erase(seq.rank);
+  join_running(seq);
+  home.slot = free_slots_.back();
+  free_slots_.pop_back();
+  home.computed = hit_pages * kPageTokens;
+  if (!seq.cached_tokens) seq.cached_tokens = home.computed;
+  return room;
+}
 
-  send_tables(step.descriptor, seq, end);
-  if (seq.in_prompt()) {
-    step.descriptor.add_prompt(home.slot, start, rows, draws);
-    const bool pools = seq.pooling != Pooling::kNone;
-    const int reported_end = pools ? end : std::min(end, seq.prompt_length - 1);
-    if ((pools || seq.settings.prompt_logprobs != kNoLogprobs) &&
-        reported_end > seq.rows_reported) {
-      (pools ? member.pooled : member.scored) = {before.rows + seq.rows_reported - start,
-                                                 reported_end - seq.rows_reported};
-      seq.rows_reported = reported_end;
-    }
+void Scheduler::note_overtaking(const Sequence& by) {
+  if (unserved_.empty()) return;
+  Sequence& oldest = *unserved_.begin()->second;
+  if (oldest.rank.arrival >= by.rank.arrival || ++oldest.overtaken != kMostOvertakes) return;
+  const Rank old = oldest.rank;
+  oldest.rank.priority = Rank::kOverdue;
+  if (waiting_.erase(old) > 0) {
+    waiting_[oldest.rank] = &oldest;
   } else {
-    step.descriptor.add_generating(home.slot, rows, draws);
+    std::erase(running_, &oldest);
+    join_running(oldest);
   }
-  step.members.push_back(member);
+}
 
-  home.computed = end;
-  ++seq.steps_in_flight;
-  if (draws) {
-    ++seq.draws_in_flight;
-    ++home.tokens_sent;  // The sampler puts it there.
-    step.scores_samples |= seq.settings.logprobs != kNoLogprobs;
-    step.steered |= seq.steered;
-  }
+void Scheduler::join_running(Sequence& seq) {
+  running_.insert(std::ranges::upper_bound(running_, seq.rank, {}, &Sequence::rank), &seq);
+  seq.state = State::kRunning;
 }
 
 std::span<const Progress> Scheduler::commit(const StepPlan& step, std::span<const int32_t> draws) {
@@ -225,12 +194,13 @@ std::span<const Progress> Scheduler::commit(const StepPlan& step, std::span<cons
   for (const StepMember& member : step.members) {
     Sequence& seq = sequences_.at(member.id);
     --seq.steps_in_flight;
+    cache_.retire(seq.residence.lease, step.number);
     if (member.sample != kNoSample) --seq.draws_in_flight;
     if (seq.state != State::kEnded) {
-      Progress progress{.member = member};
+      Progress progress{.member = member, .cached_tokens = *seq.cached_tokens};
       if (member.sample != kNoSample) {
         progress.token = seq.tokens.emplace_back(draws[member.sample]);
-        if (std::binary_search(seq.stop_tokens.begin(), seq.stop_tokens.end(), *progress.token)) {
+        if (std::ranges::binary_search(seq.stop_tokens, *progress.token)) {
           progress.end = Progress::End::kStop;
         }
       }
@@ -244,15 +214,16 @@ std::span<const Progress> Scheduler::commit(const StepPlan& step, std::span<cons
     }
     release_if_retired(seq);
   }
+  cache_.tidy();
   return progress_;
 }
 
-void Scheduler::preempt_youngest() {
+void Scheduler::preempt_last() {
   Sequence& seq = *running_.back();
   running_.pop_back();
-  waiting_.push_front(&seq);
+  waiting_[seq.rank] = unserved_[seq.rank.arrival] = &seq;
   seq.state = State::kWaiting;
-  draining_blocks_ += seq.residence.blocks();
+  ++draining_;
   ++preemptions_;
   release_if_retired(seq);
 }
@@ -260,11 +231,12 @@ void Scheduler::preempt_youngest() {
 void Scheduler::end(Sequence& seq) {
   PLAIT_CHECK(seq.state != State::kEnded);
   if (seq.state == State::kRunning) {
-    running_.erase(std::find(running_.begin(), running_.end(), &seq));
-    draining_blocks_ += seq.residence.blocks();
+    std::erase(running_, &seq);
+    ++draining_;
   } else {
-    waiting_.erase(std::find(waiting_.begin(), waiting_.end(), &seq));
+    waiting_.erase(seq.rank);
   }
+  unserved_.erase(seq.rank.arrival);
   seq.state = State::kEnded;
 }
 
@@ -272,38 +244,41 @@ void Scheduler::end(Sequence& seq) {
 void Scheduler::release_if_retired(Sequence& seq) {
   if (seq.state == State::kRunning || seq.steps_in_flight > 0) return;
   if (Residence& home = seq.residence; home.slot != Residence::kNoSlot) {
-    draining_blocks_ -= home.blocks();
-    pool_.give_back(home.pages);
-    pool_.give_back(home.state_blocks);
+    --draining_;
+    cache_.release(seq.claim, home.lease);
     free_slots_.push_back(home.slot);
     home = {};
   }
-  if (seq.state == State::kEnded) sequences_.erase(SequenceId{seq.id});
+  if (seq.state != State::kEnded) return;
+  cache_.drop(seq.claim);
+  sequences_.erase(SequenceId{seq.id});
 }
 
 void Scheduler::audit() const {
-  std::vector<int> block_owners(pool_.total_blocks());
+  std::vector<std::pair<const Claim*, const Lease*>> leases;
   std::vector<int> slot_owners(limits_.seqs);
   for (const int slot : free_slots_) ++slot_owners.at(slot);
-  int draining = 0;
   int live = 0;
+  size_t unserved = 0;
   for (const auto& [id, seq] : sequences_) {
     const Residence& home = seq.residence;
     const bool resident = seq.state == State::kRunning || seq.steps_in_flight > 0;
     PLAIT_CHECK(resident == (home.slot != Residence::kNoSlot));
     PLAIT_CHECK(resident || seq.state == State::kWaiting);
     PLAIT_CHECK(home.computed <= seq.length() || seq.state == State::kEnded);
-    if (resident) ++slot_owners.at(home.slot);
-    for (const BlockId block : home.pages) ++block_owners.at(block);
-    for (const BlockId block : home.state_blocks) ++block_owners.at(block);
-    if (seq.state != State::kRunning) draining += home.blocks();
+    if (resident) {
+      ++slot_owners.at(home.slot);
+      leases.emplace_back(&seq.claim, &home.lease);
+    }
     if (seq.state != State::kEnded) ++live;
-  }
-  for (BlockId block = 0; block < pool_.total_blocks(); ++block) {
-    PLAIT_CHECK(block_owners[block] == (pool_.is_held(block) ? 1 : 0));
+    if (seq.state == State::kWaiting || (seq.state == State::kRunning && seq.in_prompt()))
+      ++unserved;
   }
   for (const int owners : slot_owners) PLAIT_CHECK(owners == 1);
-  PLAIT_CHECK(draining == draining_blocks_ && live == running() + waiting());
+  PLAIT_CHECK(std::ssize(leases) == running() + draining_ && live == running() + waiting());
+  PLAIT_CHECK(unserved == unserved_.size() &&
+              std::ranges::is_sorted(running_, {}, &Sequence::rank));
+  cache_.audit(leases);
 }
 
 }  // namespace plait

@@ -1,8 +1,11 @@
 // What runs in the next step. There is no clock, thread or device here.
 //
-// Sequences are served in order of arrival. Each step gives a row to every generating sequence, and
-// what is left to replays, then prompts. When blocks run out, the youngest sequence gives up all of
-// its own, and later runs its prompt again and replays what it had generated.
+// Sequences are served by priority, then in order of arrival. Each step gives a row to every
+// generating sequence, and what is left to replays, then prompts. A prompt is passed over while
+// another computes its prefix, and short prompts may go beside a long one; but the oldest is
+// overtaken only so often, and then goes before all. When blocks run out, or a more urgent sequence
+// finds no room, the last in rank gives up its own. It later resumes from the cache, and replays
+// what it had generated.
 //
 // Steps are planned before earlier ones are committed. A draw in flight is assumed not to be a stop
 // token; when it is one, the draws after it are dropped. Nothing is freed while a step in flight
@@ -10,17 +13,18 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "cache/block_pool.h"
-#include "scheduler/plan.h"
-#include "scheduler/sequence.h"
+#include "cache/cache.h"
+#include "scheduler/step_builder.h"
 
 namespace plait {
+
+inline constexpr int kMostOvertakes = 64;
 
 // What a committed step did for one sequence.
 struct Progress {
@@ -29,56 +33,66 @@ struct Progress {
   StepMember member;
   std::optional<int32_t> token;
   End end = End::kNone;
+  int cached_tokens = 0;
 };
 
 class Scheduler {
  public:
-  // `blocks` must hold one sequence of the greatest length.
-  Scheduler(const StepLimits& limits, int blocks);
+  // The cache must hold one sequence of the greatest length.
+  Scheduler(const StepLimits& limits, const CacheOptions& cache);
 
   void add(SequenceSpec spec);
   // The sequence makes no more progress. It must not have ended.
   void cancel(SequenceId id);
 
-  // False when nothing can run until a step is committed or a sequence is added.
+  // False when nothing can run until a step is committed, a transfer lands or a sequence is added.
   bool plan(StepPlan& step);
   // Takes the draws of the oldest step in flight. The result lasts until the next commit.
   std::span<const Progress> commit(const StepPlan& step, std::span<const int32_t> draws);
 
-  // No sequence is left, and no step is in flight.
-  bool idle() const { return sequences_.empty(); }
+  // Whoever runs the steps also runs its transfers.
+  Cache& cache() { return cache_; }
+  const Cache& cache() const { return cache_; }
+
+  // No sequence is left, and no step or transfer is in flight.
+  bool idle() const { return sequences_.empty() && cache_.still(); }
   int running() const { return static_cast<int>(running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
-  int used_blocks() const { return pool_.total_blocks() - pool_.free_blocks(); }
   uint64_t preemptions() const { return preemptions_; }
 
   // Stops the process unless every block and slot is free or has exactly one owner.
   void audit() const;
 
  private:
-  bool grow_pages();
-  void plan_generating(StepPlan& step);
-  bool plan_prompts(StepPlan& step);
-  void admit_family(StepPlan& step);
-  bool family_waits(const Sequence& seq) const;
-  void admit_waiting(StepPlan& step);
-  bool can_admit() const;
-  Sequence& admit();
-  int prompt_rows_that_fit(const StepPlan& step, const Sequence& seq) const;
-  static void add_rows(StepPlan& step, Sequence& seq, int rows);
+  // Which waiting sequences a round of admissions takes.
+  struct Round {
+    std::optional<int64_t> more_urgent_than;  // A priority.
+    bool only_short = false;                  // Those that end within half of the step.
+  };
 
-  void preempt_youngest();
+  bool grow_pages();
+  void plan_generating(StepBuilder& step);
+  void plan_prompts(StepBuilder& step, bool admits);
+  bool run_prompt(StepBuilder& step, Sequence& seq);
+  void admit_waiting(StepBuilder& step, const Round& round);
+  Room admit(Sequence& seq, int hit_pages);
+  void note_overtaking(const Sequence& by);
+  void join_running(Sequence& seq);
+
+  void preempt_last();
   void end(Sequence& seq);
   void release_if_retired(Sequence& seq);
 
   StepLimits limits_;
-  BlockPool pool_;
+  Cache cache_;
   std::vector<int> free_slots_;
   std::unordered_map<SequenceId, Sequence> sequences_;
-  // Oldest first, and all that run are older than all that wait.
-  std::vector<Sequence*> running_;
-  std::deque<Sequence*> waiting_;
-  int draining_blocks_ = 0;  // Held only until the steps in flight retire.
+  std::vector<Sequence*> running_;  // By rank.
+  std::map<Rank, Sequence*> waiting_;
+  std::map<uint64_t, Sequence*> unserved_;  // By arrival: those that wait, or are in their prompt.
+  const Sequence* crowded_out_ = nullptr;   // Found no room in the step being planned.
+  int draining_ = 0;  // Sequences that hold blocks only until the steps in flight retire.
+  uint64_t arrivals_ = 0;
   uint64_t preemptions_ = 0;
   std::vector<Progress> progress_;
 };

@@ -1,42 +1,39 @@
 // A request, as the scheduler tracks it.
 #pragma once
 
+#include <algorithm>
+#include <compare>
 #include <cstdint>
+#include <limits>
+#include <optional>
 #include <vector>
 
-#include "cache/block_pool.h"
-#include "scheduler/plan.h"
+#include "cache/cache.h"
+#include "scheduler/spec.h"
 
 namespace plait {
-
-// Which of a prompt's hidden states are wanted, to be averaged.
-enum class Pooling : uint8_t { kNone, kLast, kMean };
-
-struct SequenceSpec {
-  SequenceId id = 0;
-  std::vector<int32_t> prompt;
-  int max_length = 0;  // The prompt's length plus the most tokens to generate, which may be none.
-  std::vector<int32_t> stop_tokens;
-  SamplerSettings settings;
-  bool steered = false;
-  Pooling pooling = Pooling::kNone;
-  // Sequences that are added one after another with one family, other than 0, have one prompt.
-  SequenceId family = 0;
-};
 
 // What a sequence holds on the device, from its admission until it ends or is preempted.
 struct Residence {
   static constexpr int kNoSlot = -1;
 
   int slot = kNoSlot;
-  std::vector<BlockId> state_blocks;
-  std::vector<BlockId> pages;
+  Lease lease;
   // How far the device will have come once the steps in flight have run.
   int computed = 0;
   int tokens_sent = 0;
   int pages_sent = 0;
+};
 
-  int blocks() const { return static_cast<int>(state_blocks.size() + pages.size()); }
+// The least is served first, and preempted last.
+struct Rank {
+  // Of a sequence that has been overtaken too often.
+  static constexpr int64_t kOverdue = std::numeric_limits<int64_t>::min();
+
+  int64_t priority = 0;
+  uint64_t arrival = 0;
+
+  auto operator<=>(const Rank&) const = default;
 };
 
 struct Sequence {
@@ -50,23 +47,35 @@ struct Sequence {
   SamplerSettings settings;
   bool steered = false;
   Pooling pooling = Pooling::kNone;
-  SequenceId family = 0;
+  Claim claim;
+  Rank rank;
 
   State state = State::kWaiting;
   // One that is not running keeps this only while steps that touch it are in flight.
   Residence residence;
   int steps_in_flight = 0;
   int draws_in_flight = 0;
-  int rows_reported = 0;  // Outlasts preemption, so that no prompt row is reported twice.
+  int overtaken = 0;
+  // These outlast preemption.
+  int rows_reported = 0;
+  std::optional<int> cached_tokens;  // At its first admission.
 
   int length() const { return static_cast<int>(tokens.size()) + draws_in_flight; }
+  int pages() const { return ceil_div(length(), kPageTokens); }
+  bool overdue() const { return rank.priority == Rank::kOverdue; }
   bool in_prompt() const { return residence.computed < prompt_length; }
-  // The last page boundary inside the prompt, up to which a family shares its work.
-  int fork_point() const { return (prompt_length - 1) / kPageTokens * kPageTokens; }
+  bool reports_rows() const {
+    return pooling != Pooling::kNone || settings.prompt_logprobs != kNoLogprobs;
+  }
+  // The pages before the first row that has to run whatever the cache holds.
+  int skippable_pages() const {
+    return std::min(prompt_length - 1, reports_rows() ? rows_reported : prompt_length) /
+           kPageTokens;
+  }
   // The last token is drawn but never run.
   bool generating() const { return !in_prompt() && length() < max_length; }
   bool has_page_for_next_row() const {
-    return residence.computed < static_cast<int>(residence.pages.size()) * kPageTokens;
+    return residence.computed < std::ssize(residence.lease.pages) * kPageTokens;
   }
 };
 

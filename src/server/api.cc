@@ -40,6 +40,11 @@ http::Response metrics(const ServedModel& model, const http::Request&) {
           .body = model.metrics->render()};
 }
 
+http::Response reset_prefix_cache(const ServedModel& model, const http::Request&) {
+  model.engine->reset_prefix_cache();
+  return {};
+}
+
 http::Response page(const ServedModel&, const http::Request&) {
   return {.content_type = "text/html; charset=utf-8",
           .headers = {{"Content-Security-Policy",
@@ -63,6 +68,7 @@ constexpr std::array kRoutes{
     Route{"GET", "/v1/models", openai::models},
     Route{"POST", "/tokenize", openai::tokenize},
     Route{"POST", "/detokenize", openai::detokenize},
+    Route{"POST", "/reset_prefix_cache", reset_prefix_cache},
     Route{"GET", "/", page},
     Route{"GET", "/version", version},
     Route{"GET", "/load", load, Guard::kOpen},
@@ -81,13 +87,15 @@ std::string list_routes() {
 
 http::Response refusal(const RequestError& error, std::string_view path) {
   const auto* with_status = dynamic_cast<const StatusError*>(&error);
-  const int status = with_status ? with_status->status() : 400;
+  const bool busy = dynamic_cast<const BusyError*>(&error) != nullptr;
+  const int status = with_status ? with_status->status() : busy ? 429 : 400;
   http::Response response{.status = status,
                           .body = path.starts_with("/v1/messages")
                                       ? anthropic::error_body(status, error.what())
                                       : openai::error_body(status, error.what(), error.param())};
   const auto route = std::ranges::find(kRoutes, path, &Route::path);
   if (status == 405) response.headers.emplace_back("Allow", route->method);
+  if (busy) response.headers.emplace_back("Retry-After", "1");
   if (status == 401)
     response.headers.emplace_back("WWW-Authenticate",
                                   path == "/" ? R"(Basic realm="Plait")" : "Bearer");

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/format.h"
 #include "server/output_format.h"
+#include "server/prompt_boundaries.h"
 
 namespace plait {
 namespace {
@@ -21,7 +22,9 @@ ChatFormat requested_format(const ServedModel& model, const std::string& source)
   }
 }
 
-std::string render(const ServedModel& model, Conversation& conversation) {
+// With `boundaries`, it also finds those of prompt_boundaries.h.
+std::string render(const ServedModel& model, Conversation& conversation,
+                   std::vector<size_t>* boundaries = nullptr) {
   model.tokenizer_for("messages");
   if (!model.chat && !conversation.chat_template) {
     throw RequestError(
@@ -41,11 +44,15 @@ std::string render(const ServedModel& model, Conversation& conversation) {
   }
   const bool hides_tools = conversation.tool_choice.mode == ToolChoice::kNone &&
                            model.options.exclude_tools_when_tool_choice_none;
-  return format.chat_template().render(
-      conversation.messages, {.tools = hides_tools ? nullptr : &conversation.tools,
-                              .add_generation_prompt = conversation.add_generation_prompt,
-                              .continue_final_message = conversation.continue_final_message,
-                              .kwargs = &kwargs});
+  const ChatOptions options{.tools = hides_tools ? nullptr : &conversation.tools,
+                            .add_generation_prompt = conversation.add_generation_prompt,
+                            .continue_final_message = conversation.continue_final_message,
+                            .kwargs = &kwargs};
+  std::string prompt = format.chat_template().render(conversation.messages, options);
+  if (boundaries) {
+    *boundaries = find_boundaries(format.chat_template(), conversation.messages, options, prompt);
+  }
+  return prompt;
 }
 
 ReasoningStart find_reasoning_start(const ServedModel& model, const Conversation& conversation,
@@ -125,8 +132,12 @@ std::vector<int32_t> encode_conversation(const ServedModel& model, Conversation 
 
 void prepare_answer(const ServedModel& model, Conversation conversation,
                     GenerationRequest& request) {
-  const std::string prompt = render(model, conversation);
+  // Without recurrent state, a prompt can resume at any page.
+  const bool takes_snapshots = model.engine->memory().state_blocks > 0;
+  std::vector<size_t> boundaries;
+  const std::string prompt = render(model, conversation, takes_snapshots ? &boundaries : nullptr);
   request.prompts = {model.tokenizer->encode(prompt, conversation.add_special_tokens)};
+  request.boundaries = tokens_before(boundaries, request.prompts.front(), *model.tokenizer);
 
   Parsing& parsing = request.parsing;
   parsing.reasoning = find_reasoning_start(model, conversation, prompt);

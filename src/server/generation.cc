@@ -59,6 +59,7 @@ struct Generation::Arrival {
   std::string error;
   std::vector<float> pooled;
   std::chrono::steady_clock::time_point admitted;
+  int cached_tokens = 0;
   std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
 };
 
@@ -74,7 +75,8 @@ class Generation::Inbox {
                     .finish = output.finish,
                     .error = std::string(output.error),
                     .pooled = {output.pooled.begin(), output.pooled.end()},
-                    .admitted = output.admitted};
+                    .admitted = output.admitted,
+                    .cached_tokens = output.cached_tokens};
     if (output.score) arrival.score = *output.score;
     const std::lock_guard lock(mutex_);
     if (!wake_) return;
@@ -102,6 +104,7 @@ struct Generation::Choice {
   std::optional<AnswerText> text;  // With a tokenizer.
   ChoiceUpdate pending;
   AnswerRecord record;
+  int cached_tokens = 0;
   bool ended = false;
 };
 
@@ -143,7 +146,10 @@ Request Generation::engine_request(int choice) const {
       .stop_token_ids = request_.stop_token_ids,
       .on_output = [inbox = inbox_, choice](const Output& output) { inbox->push(choice, output); },
       .constraints = request_.constraints,
-      .pooling = request_.pooling};
+      .pooling = request_.pooling,
+      .priority = request_.priority,
+      .cache_salt = request_.cache_salt,
+      .boundaries = request_.boundaries};
   request.sampling.choice = choice % request_.n;
   if (!request.max_tokens) {
     const int room = model_.max_model_len() - static_cast<int>(request.prompt.size());
@@ -183,6 +189,7 @@ void Generation::accept(Arrival& arrival) {
   if (arrival.token) update.tokens.push_back(*arrival.token);
   if (arrival.score) update.scores.push_back(*arrival.score);
   update.pooled = std::move(arrival.pooled);
+  choice.cached_tokens = arrival.cached_tokens;
   record_time(choice, arrival);
 
   std::optional<Ending> ending = choice.text ? read_text(choice, arrival) : std::nullopt;
@@ -265,6 +272,7 @@ Usage Generation::usage() const {
     const Usage own = usage_of(choice);
     usage.completion_tokens += own.completion_tokens;
     usage.reasoning_tokens += own.reasoning_tokens;
+    if (choice % request_.n == 0) usage.cached_tokens += own.cached_tokens;
   }
   return usage;
 }
@@ -272,7 +280,7 @@ Usage Generation::usage() const {
 Usage Generation::usage_of(int choice) const {
   const Choice& own = choices_[choice];
   return {own.record.prompt_tokens, own.record.generated_tokens,
-          own.text ? own.text->reasoning_tokens() : 0};
+          own.text ? own.text->reasoning_tokens() : 0, own.cached_tokens};
 }
 
 }  // namespace plait

@@ -33,6 +33,11 @@ struct GenerationRequest {
   bool skip_special_tokens = true;
   Parsing parsing;
   Pooling pooling = Pooling::kNone;
+
+  // As in Request. Boundaries are those of a lone prompt.
+  int priority = 0;
+  std::string cache_salt;
+  std::vector<int> boundaries;
 };
 
 struct Ending {
@@ -61,6 +66,7 @@ struct Usage {
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
   int64_t reasoning_tokens = 0;  // Among those.
+  int64_t cached_tokens = 0;     // Among the prompt's. Known from the first update on.
 };
 
 // A request under way. The engine's thread only queues its tokens: decoding and matching happen in

@@ -137,7 +137,7 @@ std::string Metrics::render() const {
   };
   gauge("num_requests_running", "Sequences that hold state on the device.", stats.running);
   gauge("num_requests_waiting", "Sequences in the queue.", stats.waiting);
-  gauge("kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.",
+  gauge("kv_cache_usage_perc", "The share of the cache that running sequences use, from 0 to 1.",
         1.0 * stats.used_blocks / blocks);
   gauge("cache_config_info", "The cache's size, in its labels.", 1);
   auto& size = families.back().metric[0].label;
@@ -147,8 +147,14 @@ std::string Metrics::render() const {
   counter("generation_tokens", "Tokens generated.", stats.generated_tokens);
   counter("num_preemptions", "Sequences put back in the queue for lack of cache.",
           stats.preemptions);
-  for (const char* name : {"prompt_tokens_cached", "prefix_cache_queries", "prefix_cache_hits"}) {
-    counter(name, "Zero, since there is no prefix cache.", 0);
+  counter("prefix_cache_queries", "Tokens of prompts that were looked up.", stats.prompt_tokens);
+  counter("prefix_cache_hits", "Of those, the ones that were found.", stats.cached_tokens);
+  counter("prompt_tokens_cached", "Tokens of prompts that were not computed.", stats.cached_tokens);
+  gauge("prefix_cache_usage_perc", "The share of the cache that holds prefixes for later.",
+        1.0 * stats.cached_blocks / blocks);
+  if (const int host_blocks = impl_->engine.memory().host_blocks; host_blocks > 0) {
+    gauge("cpu_cache_usage_perc", "The share of the host's cache in use.",
+          1.0 * stats.offloaded_blocks / host_blocks);
   }
   families.push_back(impl_->step_sizes(stats));
   return prometheus::TextSerializer().Serialize(families);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <limits>
 #include <random>
 
 #include "base/format.h"
@@ -15,6 +16,7 @@ namespace {
 constexpr int kMaxN = 128;
 constexpr size_t kMaxStopStrings = 256;
 constexpr size_t kMaxLabelBytes = 256;
+constexpr size_t kMaxSaltBytes = 1024;
 
 struct Unimplemented {
   std::string_view field;
@@ -36,7 +38,6 @@ constexpr auto kUnimplemented = std::to_array<Unimplemented>({
     {"audio"},
     {"mm_processor_kwargs", "{}"},
     {"spaces_between_special_tokens", "true"},
-    {"priority", "0"},
     {"kv_transfer_params"},
     {"vllm_xargs", "{}"},
 });
@@ -207,9 +208,17 @@ GenerationRequest read_generation(Fields& fields, const ServedModel& model,
     request.stop_token_ids = read_token_ids(*ids, "stop_token_ids", model.vocabulary);
   }
   request.parsing.hides_reasoning = !fields.boolean("include_reasoning").value_or(true);
-  // Requests share no cache, so any salt is honoured.
-  if (fields.text("cache_salt") == "") reject_value("cache_salt", "a non-empty string", "");
+  read_scheduling(fields, request);
   return request;
+}
+
+void read_scheduling(Fields& fields, GenerationRequest& request) {
+  request.priority = fields.integer("priority", std::numeric_limits<int>::min()).value_or(0);
+  const std::optional<std::string> salt = fields.text("cache_salt");
+  if (salt && (salt->empty() || salt->size() > kMaxSaltBytes)) {
+    reject_value("cache_salt", str("a non-empty string of at most {} bytes", kMaxSaltBytes), *salt);
+  }
+  request.cache_salt = salt.value_or("");
 }
 
 std::vector<std::vector<int32_t>> read_prompts(Fields& fields, const std::string& name,

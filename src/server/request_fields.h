@@ -24,6 +24,9 @@ std::string random_label();
 GenerationRequest read_generation(Fields& fields, const ServedModel& model,
                                   std::string_view stop_field = "stop");
 
+// Of those, `priority` and `cache_salt` alone.
+void read_scheduling(Fields& fields, GenerationRequest& request);
+
 // Text, token ids, or a list of either.
 std::vector<std::vector<int32_t>> read_prompts(Fields& fields, const std::string& name,
                                                const ServedModel& model);

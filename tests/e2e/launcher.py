@@ -109,6 +109,8 @@ class Launcher:
 
     def command(self, subcommand, model, *flags):
         device = [] if "--device" in flags else ["--device", self.device]
+        if self.device == "cuda" and "--gpu-memory-utilization" not in flags:
+            device += ["--gpu-memory-utilization", 0.15]  # Several servers share the card.
         return [str(word) for word in (self.binary, subcommand, model, *device, *flags)]
 
     def run(self, subcommand, model, *flags, stdin="", env=None):
@@ -142,13 +144,13 @@ class Launcher:
                 process.wait()
 
     @contextlib.contextmanager
-    def serve(self, model, *flags, env=None, key=None):
-        """A Server for the block. It must then shut down cleanly."""
+    def serve(self, model, *flags, env=None, key=None, exit_status=0):
+        """A Server for the block. It must then shut down, with that status."""
         with self._spawn(model, flags, env) as (process, log_path):
             server = Server(process, log_path, key)
             yield server
             process.send_signal(signal.SIGINT)
-            assert process.wait(REPLY_TIMEOUT_S) == 0, server.log()
+            assert process.wait(REPLY_TIMEOUT_S) == exit_status, server.log()
 
     def refusal(self, model, *flags, env=None):
         """What `plait serve` says when it declines to start, as it must."""

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import signal
 
 import pytest
 import tiny
@@ -10,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 TEXT = "/v1/completions"
 ASK = {"prompt": "a", "max_tokens": 5, "ignore_eos": True}
+ENDLESS = ASK | {"max_tokens": 200_000, "stream": True}
 LONG = ("--hf-overrides", '{"max_position_embeddings": 262144}')
 
 
@@ -101,13 +103,97 @@ def test_work_stops_when_its_client_leaves(plait, tiny_model, stream, prompt_tok
 
 def test_a_waiting_stream_gets_comments(plait, tiny_model):
     flags = (*LONG, "--max-num-seqs", 1, "--sse-keep-alive-interval", 0.01)
-    endless = ASK | {"max_tokens": 200_000, "stream": True}
     with (
         plait.serve(tiny_model, *tiny.FLAGS, *flags) as server,
-        server.open("POST", TEXT, endless),
-        server.open("POST", TEXT, endless) as waiting,
+        server.open("POST", TEXT, ENDLESS),
+        server.open("POST", TEXT, ENDLESS) as waiting,
     ):
         assert [waiting.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+
+
+def test_a_full_queue_gives_429_until_it_has_room(plait, tiny_model):
+    flags = (*LONG, "--max-num-seqs", 1, "--max-num-queued-reqs", 2)
+    with plait.serve(tiny_model, *tiny.FLAGS, *flags) as server:
+        with server.open("POST", TEXT, ENDLESS), server.open("POST", TEXT, ENDLESS):
+            chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stream": True}
+            for path, kind in ("/v1/chat/completions", "Rate"), ("/v1/messages", "rate_limit"):
+                connection = server.connect()
+                connection.request("POST", path, json.dumps(chat))
+                reply = connection.getresponse()
+                assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
+                assert json.load(reply)["error"]["type"].startswith(kind)
+                connection.close()
+            assert status(server, "GET", "/health") == 200
+        wait_until(lambda: status(server, "POST", TEXT) == 200, "room in the queue")
+        with pytest.raises(ApiError, match=r"400.*max-num-queued-reqs"):
+            server.post(TEXT, ASK | {"n": 3})
+
+
+def test_an_urgent_request_preempts_and_changes_no_bit(plait, tiny_model):
+    flags = (*LONG, "--max-num-seqs", 1, "--scheduling-policy", "priority")
+    patient = ENDLESS | {"seed": 1, "logprobs": 0, "priority": 5}
+
+    def read(events, count):
+        logprobs = []
+        while len(logprobs) < count:
+            logprobs += next(events)["choices"][0]["logprobs"]["token_logprobs"]
+        return logprobs
+
+    with plait.serve(tiny_model, *tiny.FLAGS, *flags) as server:
+        events = server.stream(TEXT, patient)
+        got = read(events, 1)
+        assert server.complete("b", max_tokens=5, priority=-1)["finish_reason"]
+        assert server.metric("vllm:num_preemptions_total") == 1
+        got += read(events, server.metric("vllm:generation_tokens_total") + 50)
+        events.close()
+        assert read(server.stream(TEXT, patient), len(got))[: len(got)] == got
+
+
+def test_a_client_that_reads_nothing_holds_up_no_one(plait, tiny_model):
+    # Its answer is far more than the sockets' buffers hold.
+    flood = ASK | {"max_tokens": 1500, "n": 8, "logprobs": 20, "stream": True}
+    with (
+        plait.serve(tiny_model, *tiny.FLAGS, "--max-num-seqs", 8) as server,
+        server.open("POST", TEXT, flood) as unread,
+    ):
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") == 12_000, "its end")
+        assert server.post(TEXT, ASK)["usage"]["completion_tokens"] == 5
+        assert unread.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_a_step_that_never_ends_fails_health_and_its_clients(plait, tiny_model):
+    one_step = ("--device", "reference", "--max-num-batched-tokens", 100_000, "--max-num-seqs", 1)
+    flags = (*LONG, *one_step, "--step-timeout", 0.2)
+    with plait.serve(tiny_model, *tiny.FLAGS, *flags, exit_status=1) as server:
+        assert status(server, "GET", "/health") == 200
+        with pytest.raises(ApiError, match=r"500.*step-timeout"):
+            server.complete([5] * 100_000)
+        assert status(server, "GET", "/health") == status(server, "POST", TEXT) == 503
+
+
+def test_probes_and_streams_go_on_during_a_long_prefill(plait, tiny_model):
+    with plait.serve(tiny_model, *tiny.FLAGS, *LONG) as server:
+        long = server.connect()
+        long.request("POST", TEXT, json.dumps(ASK | {"prompt": [5] * 260_000}))
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 1, "the prefill")
+        assert server.post(TEXT, ASK)["usage"]["completion_tokens"] == 5
+        assert status(server, "GET", "/health") == 200
+        assert server.metric("vllm:prompt_tokens_total") == 1
+        long.close()
+
+
+def test_sigterm_fails_health_refuses_work_and_lets_the_rest_finish(plait, tiny_model):
+    flags = (*LONG, "--max-num-seqs", 1, "--shutdown-timeout", 900)
+    with plait.serve(tiny_model, *tiny.FLAGS, *flags) as server:
+        queued = server.connect()
+        with server.open("POST", TEXT, ENDLESS):
+            queued.request("POST", TEXT, json.dumps(ASK))
+            wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1, "it to queue")
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: status(server, "GET", "/health") == 503, "health to fail")
+            assert status(server, "POST", TEXT) == 503
+        assert json.load(queued.getresponse())["usage"]["completion_tokens"] == 5
+        assert server.process.wait() == 0
 
 
 def test_keys_guard_all_but_probes_and_metrics(plait, tiny_model):

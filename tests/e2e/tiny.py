@@ -12,6 +12,21 @@ CHAT_TEMPLATE = (
 )
 FLAGS = ("--load-format", "dummy")
 
+# Makes a folder's model a hybrid of Gated DeltaNet and attention.
+HYBRID = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "max_position_embeddings": 32768,
+}
+
 SAMPLES = [
     "The tide doesn't wait; it's 12:45 and they'VE gone, we'll say, for 1234567 reasons.",
     "def f(x):\n\tif x >= 0x1F:  # ok\r\n        return [x ** 2 for _ in ()]\n\n\n}  \n",
@@ -37,7 +52,9 @@ def train_tokenizer(pre_tokenizer=None, size=900) -> Tokenizer:
     return tokenizer
 
 
-def write_folder(folder: Path, tokenizer: Tokenizer, chat_template=CHAT_TEMPLATE) -> Path:
+def write_folder(
+    folder: Path, tokenizer: Tokenizer, chat_template=CHAT_TEMPLATE, **settings
+) -> Path:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -48,10 +65,10 @@ def write_folder(folder: Path, tokenizer: Tokenizer, chat_template=CHAT_TEMPLATE
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
         "max_position_embeddings": 2048,
-    }
-    settings = {"chat_template": chat_template, "bos_token": SPECIAL[0], "eos_token": SPECIAL[2]}
+    } | settings
+    text = {"chat_template": chat_template, "bos_token": SPECIAL[0], "eos_token": SPECIAL[2]}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer_config.json").write_text(json.dumps(text))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

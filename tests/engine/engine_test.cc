@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "engine/rig.h"
 #include "runner/runner.h"
@@ -138,6 +139,38 @@ TEST_F(EngineTest, ADeviceFaultEndsEveryRequestAndRefusesMore) {
   EXPECT_THROW(run_alone(engine, breaker), Error);
 }
 
+TEST_F(EngineTest, AStallEndsEveryRequestWhileTheLoopIsStillStuck) {
+  EngineOptions options = kSmall;
+  options.step_timeout = 0.05;
+  Engine& engine = start(options);
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  EXPECT_EQ(engine.failure(), std::nullopt) << "Idleness is no stall.";
+
+  device().stuck = true;
+  for (const Transcript& answer : run_together(engine, std::vector(3, random_request(5, 200)))) {
+    EXPECT_EQ(answer.finish, FinishReason::kError);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "--step-timeout", answer.error);
+  }
+  EXPECT_NE(engine.failure(), std::nullopt);
+  EXPECT_THROW(run_alone(engine, random_request(5, 1)), Error);
+  device().stuck = false;
+  device().stuck.notify_all();
+}
+
+TEST_F(EngineTest, WithoutAPrefixCacheOnlyTwinsShareAndNothingIsKept) {
+  EngineOptions options = kSmall;
+  options.enable_prefix_caching = false;
+  Engine& engine = start(options);
+  const Request request = random_request(200, 1);
+  Request salted = request;
+  salted.cache_salt = "other";
+  run_together(engine, {request, request, request, salted});
+  EXPECT_EQ(engine.stats().cached_tokens, 2 * 192);
+  EXPECT_EQ(engine.stats().cached_blocks, 0);
+  run_alone(engine, request);
+  EXPECT_EQ(engine.stats().cached_tokens, 2 * 192);
+}
+
 TEST_F(EngineTest, SteadyDecodingReplaysGraphsAndCopiesNothing) {
   Engine& engine = start();
   device().copies = device().posed_replays = 0;
@@ -179,6 +212,8 @@ TEST_F(EngineTest, BadOptionsAreRefusedWithTheirFlag) {
   expect_refusal({.max_num_batched_tokens = 63}, "--max-num-batched-tokens must be from 64");
   expect_refusal({.max_num_seqs = 65, .max_num_batched_tokens = 64}, "leaves no row");
   expect_refusal({.gpu_memory_utilization = 1.5}, "--gpu-memory-utilization must be");
+  expect_refusal({.enable_prefix_caching = false, .kv_offloading_size = 1}, "Drop one of them");
+  expect_refusal({.kv_offloading_size = 1e-6}, "holds no prefix");
 }
 
 TEST_F(EngineTest, AContextThatDoesNotFitIsRefusedOrFitted) {

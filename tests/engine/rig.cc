@@ -80,6 +80,9 @@ std::optional<std::string> why_unavailable(Target target) {
 Rig::Rig(Target target, TinyModel tiny, int threads)
     : inner(open_backend(target, threads)), backend(*inner) {
   backend.device().pose_as_gpu = target == Target::kCpuAsGpu;
+  // The prefix cache takes what there is, and the test device writes to all of it.
+  backend.device().claimed_memory = {.total_bytes = size_t{is_cuda(target) ? 1536U : 192U} << 20,
+                                     .free_bytes = size_t{2} << 30};
   const TempDir folder;
   folder.write("config.json", tiny == TinyModel::kDenseBf16 ? kDenseBf16 : kHybridMoeFp8);
   model = load_model({.folder = folder.path(), .format = LoadFormat::kDummy}, *inner);

@@ -47,7 +47,10 @@ class SameBits : public testing::TestWithParam<Setting> {
     std::vector<Transcript>& transcripts = known[GetParam()];
     if (transcripts.empty()) {
       Engine engine(rig_->backend, *rig_->model,
-                    {.max_num_seqs = 1, .max_num_batched_tokens = 1024, .enforce_eager = true});
+                    {.max_num_seqs = 1,
+                     .max_num_batched_tokens = 1024,
+                     .enforce_eager = true,
+                     .enable_prefix_caching = false});
       for (const Request& request : cast()) transcripts.push_back(run_alone(engine, request));
     }
     return transcripts;
@@ -138,6 +141,76 @@ TEST_P(SameBits, UnderPreemption) {
   const EngineStats stats = expect_same(
       options, {random_request(60, 300, {.seed = 1}), random_request(62, 300, {.seed = 2})});
   EXPECT_GT(stats.preemptions, 0);
+}
+
+// Three conversations over one system prompt, turn by turn. Their turns end around page boundaries.
+std::vector<Request> conversations() {
+  const std::vector<int32_t> system = random_request(140, 0).prompt;
+  std::vector<Request> requests;
+  for (const int length : {191, 192, 193, 400}) {
+    for (int key = 1; key <= 3; ++key) {
+      Request request = random_request(400, length == 191 ? 200 : 70, {.seed = key, .logprobs = 2});
+      std::ranges::copy(system, request.prompt.begin());
+      request.prompt.resize(length);
+      if (length == 193 && key == 2) request.sampling.prompt_logprobs = 0;
+      if (key == 1) request.sampling.repetition_penalty = 1.5F;  // It reads the cached tokens too.
+      requests.push_back(request);
+    }
+  }
+  return requests;
+}
+
+TEST_P(SameBits, FromThePrefixCacheUnderAnyPressure) {
+  const std::vector<Request> requests = conversations();
+  EngineOptions options{.max_model_len = 470, .max_num_seqs = 8, .max_num_batched_tokens = 200};
+  std::vector<Transcript> expected;
+  {
+    EngineOptions uncached = options;
+    uncached.enable_prefix_caching = false;
+    Engine engine(rig_->backend, *rig_->model, uncached);
+    for (const Request& request : requests) expected.push_back(run_alone(engine, request));
+    EXPECT_EQ(engine.stats().cached_tokens, 0);
+  }
+  const auto together_then_in_turn = [&] {
+    Engine engine(rig_->backend, *rig_->model, options);
+    const std::vector<Transcript> got = run_together(engine, requests);
+    for (size_t i = 0; i < requests.size(); ++i) {
+      EXPECT_EQ(first_difference(got[i], expected[i]), "") << "together, request " << i;
+      EXPECT_EQ(first_difference(run_alone(engine, requests[i]), expected[i]), "")
+          << "request " << i;
+    }
+    return engine.stats();
+  };
+  const EngineStats roomy = together_then_in_turn();
+  // Only the pages that differ, each prompt's last one, and the prompt that is scored.
+  EXPECT_EQ(roomy.prompt_tokens - roomy.cached_tokens, 1328 + 624);
+
+  const StateLayout& layout = rig_->model->state_layout();
+  options.num_gpu_blocks_override = 3 * layout.state_blocks() + (layout.state_blocks() > 0 ? 9 : 8);
+  const EngineStats cramped = together_then_in_turn();
+  EXPECT_GT(cramped.preemptions, 0);
+  EXPECT_GT(cramped.cached_tokens, 0);
+  EXPECT_LT(cramped.cached_tokens, roomy.cached_tokens);
+
+  if (target() == Target::kCpu) return;
+  options.kv_offloading_size = std::ldexp(200.0 * layout.block_bytes(), -30);
+  const EngineStats offloaded = together_then_in_turn();
+  EXPECT_GT(offloaded.restored_blocks, 0);
+  EXPECT_GT(offloaded.cached_tokens, cramped.cached_tokens);
+}
+
+// Blocks that held FP32 state are then pages, whose BF16 halves may be NaN.
+TEST_P(SameBits, OnceEveryBlockHasHeldSomethingElse) {
+  const Request probe = random_request(37, 40, {.seed = 1, .logprobs = 5});
+  const int blocks = 3 * rig_->model->state_layout().state_blocks() + 12;
+  Engine engine(rig_->backend, *rig_->model,
+                {.max_model_len = 400, .max_num_seqs = 3, .num_gpu_blocks_override = blocks});
+  const Transcript first = run_alone(engine, probe);
+  for (int round = 0; round < 4; ++round) {
+    run_together(engine, {random_request(70 + 90 * round, 2), random_request(330 - round, 2),
+                          random_request(5 + round, 2)});
+    EXPECT_EQ(first_difference(run_alone(engine, probe), first), "");
+  }
 }
 
 using SameBitsOnTheCpu = SameBits;

@@ -16,6 +16,7 @@ class TestDevice final : public Device {
   bool pose_as_gpu = false;  // For a host device: it claims a queue, and offers graphs.
   std::optional<MemoryInfo> claimed_memory;
   std::atomic<bool> broken = false;  // Copies then throw, as after a device fault.
+  std::atomic<bool> stuck = false;   // Copies then wait until it is cleared and notified.
   std::atomic<int> copies = 0;
   std::atomic<int> posed_replays = 0;
 
@@ -33,6 +34,7 @@ class TestDevice final : public Device {
 
   void copy(void* to, const void* from, size_t bytes) override {
     if (broken) throw DeviceError("the test broke the device");
+    stuck.wait(true);
     ++copies;
     inner_.copy(to, from, bytes);
   }

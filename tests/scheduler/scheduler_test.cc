@@ -1,66 +1,8 @@
 // The policy, case by case. tests/sim checks that any mix of cases gives the right tokens.
-#include "scheduler/scheduler.h"
-
-#include <gtest/gtest.h>
-
-#include <string>
+#include "scheduler/fixture.h"
 
 namespace plait {
 namespace {
-
-constexpr int32_t kStopToken = 9;
-
-class SchedulerTest : public testing::Test {
- protected:
-  void start(int blocks, int seqs = 4) {
-    limits_ = {.seqs = seqs, .rows = 192, .generating_rows = 8, .length = 512, .state_blocks = 1};
-    scheduler_.emplace(limits_, blocks);
-  }
-
-  void add(SequenceId id, int prompt, int max_tokens) {
-    scheduler_->add({.id = id,
-                     .prompt = std::vector<int32_t>(prompt),
-                     .max_length = prompt + max_tokens,
-                     .stop_tokens = {kStopToken}});
-  }
-
-  // Plans a step, and spells it: "1g1* 2p64" is one generating row of sequence 1, which draws, and
-  // 64 prompt rows of sequence 2.
-  std::string plan() {
-    StepPlan step;
-    if (!scheduler_->plan(step)) return "";
-    std::vector<std::byte> bytes(limits_.descriptor_bytes());
-    step.descriptor.write(bytes);
-    const StepEntry* entry = reinterpret_cast<const StepHeader*>(bytes.data())->entries();
-    std::string text;
-    for (const StepMember& member : step.members) {
-      text += (text.empty() ? "" : " ") + std::to_string(member.id) +
-              (entry->start == kAfterLastStep ? "g" : "p") + std::to_string(entry->rows) +
-              (entry->sampled != 0 ? "*" : "");
-      ++entry;
-    }
-    in_flight_.push_back(step);
-    return text;
-  }
-
-  std::span<const Progress> commit(int32_t token = 1) {
-    const std::vector<int32_t> draws(in_flight_.front().descriptor.shape().samples, token);
-    const auto progress = scheduler_->commit(in_flight_.front(), draws);
-    in_flight_.pop_front();
-    scheduler_->audit();
-    return progress;
-  }
-
-  std::string step() {
-    std::string text = plan();
-    commit();
-    return text;
-  }
-
-  StepLimits limits_;
-  std::optional<Scheduler> scheduler_;
-  std::deque<StepPlan> in_flight_;
-};
 
 TEST_F(SchedulerTest, PromptsSplitOnPagesAndShareStepsWithDecoding) {
   start(100);
@@ -70,6 +12,54 @@ TEST_F(SchedulerTest, PromptsSplitOnPagesAndShareStepsWithDecoding) {
   EXPECT_EQ(step(), "1p10* 2p128");
   EXPECT_EQ(step(), "1g1* 2p172*");
   EXPECT_EQ(step(), "1g1* 2g1* 3p30*");
+}
+
+TEST_F(SchedulerTest, AShortPromptGoesBesideALongOneAndPastAnother) {
+  start(100);
+  add(1, 500, 5);
+  add(2, 500, 5);
+  EXPECT_EQ(step(), "1p192");
+  add(3, 30, 5);
+  EXPECT_EQ(step(), "3p30* 1p128");
+}
+
+TEST_F(SchedulerTest, ChunksShrinkWithDepthOnlyWhileStreamsWait) {
+  limits_.attention_parity = 200;
+  start(100);
+  add(1, 500, 1);
+  EXPECT_EQ(step(), "1p192");
+  EXPECT_EQ(step(), "1p192");
+  EXPECT_EQ(step(), "1p116*");
+  add(2, 1, 50);
+  add(3, 500, 1);
+  EXPECT_EQ(step(), "2p1* 3p128");
+  for (int chunk = 0; chunk < 5; ++chunk) EXPECT_EQ(step(), "2g1* 3p64");
+}
+
+TEST_F(SchedulerTest, AnUrgentRequestTakesTheSlotOfTheLeastUrgent) {
+  start(100, 2);
+  add(1, 10, 50, 5);
+  add(2, 10, 50, 7);
+  add(3, 10, 50, 7);
+  EXPECT_EQ(step(), "1p10* 2p10*");
+  add(4, 20, 2, 6);
+  EXPECT_EQ(step(), "1g1* 2g1*");
+  EXPECT_EQ(step(), "1g1* 4p20*");
+  EXPECT_EQ(step(), "1g1* 4g1*");
+  EXPECT_EQ(step(), "1g1* 2p10");
+  EXPECT_EQ(scheduler_->preemptions(), 1);
+}
+
+TEST_F(SchedulerTest, AFloodOfUrgentRequestsStarvesNobody) {
+  start(100, 1);
+  add(1, 300, 20, 1);
+  int steps = 0;
+  for (SequenceId id = 2; !finished_.contains(1); ++id, ++steps) {
+    ASSERT_LT(steps, 200);
+    add(id, 10, 1);
+    step();
+  }
+  EXPECT_EQ(std::ssize(finished_), kMostOvertakes + 1);
 }
 
 TEST_F(SchedulerTest, PlansAheadButNotPastTheLength) {
@@ -89,9 +79,9 @@ TEST_F(SchedulerTest, DropsTheDrawAfterAStopAndOnlyThenFrees) {
   plan();
   plan();
   EXPECT_EQ(commit(kStopToken)[0].end, Progress::End::kStop);
-  EXPECT_EQ(scheduler_->used_blocks(), 2);
+  EXPECT_EQ(scheduler_->cache().used_blocks(), 2);
   EXPECT_TRUE(commit().empty());
-  EXPECT_EQ(scheduler_->used_blocks(), 0);
+  EXPECT_EQ(scheduler_->cache().used_blocks(), 0);
 }
 
 TEST_F(SchedulerTest, CancellingHandsTheSlotOnOnceItsStepRetires) {

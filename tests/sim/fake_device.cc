@@ -1,6 +1,7 @@
 #include "sim/fake_device.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -10,8 +11,8 @@ namespace {
 
 constexpr int32_t kGarbage = -7;
 
-uint64_t entry_of(int position, int32_t token, bool in_prompt) {
-  return keyed_bits(keyed_bits(position, token), in_prompt ? 1 : 0);
+uint64_t entry_of(uint64_t sum_before, int32_t token, bool in_prompt) {
+  return keyed_bits(sum_before, 2 * token + (in_prompt ? 1 : 0));
 }
 
 int32_t draw(uint64_t hidden, const SamplerSettings& settings) {
@@ -26,7 +27,7 @@ Answer answer_alone(const SequenceSpec& spec) {
   const auto prompt = static_cast<int>(spec.prompt.size());
   uint64_t sum = 0;
   for (int position = 0; position + 1 < spec.max_length; ++position) {
-    sum += entry_of(position, tokens[position], position < prompt);
+    sum += entry_of(sum, tokens[position], position < prompt);
     if (position + 1 >= prompt) {
       answer.tokens.push_back(tokens.emplace_back(draw(sum, spec.settings)));
       if (std::count(spec.stop_tokens.begin(), spec.stop_tokens.end(), tokens.back()) > 0) break;
@@ -37,13 +38,14 @@ Answer answer_alone(const SequenceSpec& spec) {
   return answer;
 }
 
-FakeDevice::FakeDevice(const StepLimits& limits, int blocks)
+FakeDevice::FakeDevice(const StepLimits& limits, int blocks, int host_blocks)
     : limits_(limits),
-      arena_(blocks * kPageTokens, kGarbage),
+      memory_{{std::vector<uint64_t>(blocks * kPageTokens, kGarbage),
+               std::vector<uint64_t>(host_blocks * kPageTokens, kGarbage)}},
       lengths_(limits.seqs, kGarbage),
       tokens_(limits.seqs * (limits.length + 1), kGarbage),
       pages_(limits.seqs * limits.pages(), kGarbage),
-      blocks_(limits.seqs * limits.state_blocks, kGarbage),
+      blocks_((limits.seqs + limits.snapshots()) * limits.state_blocks, kGarbage),
       settings_(limits.seqs),
       slots_{.lengths = lengths_.data(),
              .tokens = tokens_.data(),
@@ -52,28 +54,35 @@ FakeDevice::FakeDevice(const StepLimits& limits, int blocks)
              .settings = settings_.data(),
              .max_tokens = limits.length + 1,
              .max_pages = limits.pages(),
-             .state_blocks = limits.state_blocks} {}
+             .state_blocks = limits.state_blocks},
+      descriptor_(limits.descriptor_bytes()) {}
 
-StepOutcome FakeDevice::run(const StepPlan& plan) {
-  std::vector<std::byte> descriptor(limits_.descriptor_bytes());
-  plan.descriptor.write(descriptor);
-  for (const auto [from, to] : plan.copies) {
-    std::copy_n(&arena_.at(from * kPageTokens), kPageTokens, &arena_.at(to * kPageTokens));
+void FakeDevice::copy(Tier from, Tier to, std::span<const BlockCopy> copies) {
+  for (const BlockCopy& copy : copies) {
+    std::copy_n(&memory_[from].at(copy.from * kPageTokens), kPageTokens,
+                &memory_[to].at(copy.to * kPageTokens));
   }
+}
+
+StepOutcome FakeDevice::run(const StepPlan& plan, std::span<const Snapshot> snapshots) {
+  plan.descriptor.write(descriptor_);
+  copy(Tier::kDevice, Tier::kDevice, plan.copies);
   const StepShape& shape = plan.descriptor.shape();
   std::vector<RowInfo> rows(shape.rows);
   std::vector<SeqInfo> seqs(shape.seqs);
   std::vector<int32_t> sample_rows(shape.samples);
   const Batch batch{shape,       plan.descriptor.prompts(), rows.data(),
-                    seqs.data(), sample_rows.data(),        slots_};
-  begin_step_on_host({reinterpret_cast<const StepHeader*>(descriptor.data()), &batch});
+                    seqs.data(), sample_rows.data(),        slots_,
+                    snapshots};
+  begin_step_on_host({reinterpret_cast<const StepHeader*>(descriptor_.data()), &batch});
 
+  // Backwards, since no sequence may rely on what another writes in the same step.
+  std::vector<uint64_t> hidden(shape.rows);
+  for (int seq = shape.seqs - 1; seq >= 0; --seq) run_sequence(batch, seq, hidden);
   StepOutcome outcome;
-  outcome.touched.resize(shape.seqs);
-  std::vector<uint64_t> hidden;
-  for (const RowInfo& row : rows) {
-    hidden.push_back(run_row(row, row.seq >= shape.generating_seqs, outcome.touched[row.seq]));
-    outcome.scores.push_back(keyed_bits(hidden.back(), slots_.token(row.slot, row.position + 1)));
+  for (int i = 0; i < shape.rows; ++i) {
+    outcome.scores.push_back(
+        keyed_bits(hidden[i], slots_.token(rows[i].slot, rows[i].position + 1)));
   }
   for (const int32_t index : sample_rows) {
     const RowInfo& row = rows[index];
@@ -83,28 +92,38 @@ StepOutcome FakeDevice::run(const StepPlan& plan) {
   return outcome;
 }
 
+uint64_t* FakeDevice::block(SlotTable table, int slot, int index) {
+  return &memory_[Tier::kDevice].at(static_cast<size_t>(slots_.words(table, slot)[index]) *
+                                    kPageTokens);
+}
+
 // The sum of a sequence's entries is kept in its pages, and again in each of its state blocks.
-uint64_t FakeDevice::run_row(const RowInfo& row, bool in_prompt, std::set<BlockId>& touched) {
-  PLAIT_CHECK(row.position < limits_.length && (in_prompt || row.position > 0));
-  const auto block_at = [&](SlotTable table, int index) {
-    const BlockId block = slots_.words(table, row.slot)[index];
-    touched.insert(block);
-    return &arena_.at(static_cast<size_t>(block) * kPageTokens);
-  };
-  const uint64_t entry = entry_of(row.position, row.token, in_prompt);
-  block_at(SlotTable::kPages, row.position / kPageTokens)[row.position % kPageTokens] = entry;
+void FakeDevice::run_sequence(const Batch& batch, int index, std::span<uint64_t> hidden) {
+  const SeqInfo& seq = batch.seqs[index];
+  const bool in_prompt = index >= batch.shape.generating_seqs;
+  PLAIT_CHECK(seq.start + seq.rows <= limits_.length && (in_prompt || seq.start > 0));
   uint64_t sum = 0;
-  for (int first = 0; first <= row.position; first += kPageTokens) {
-    const uint64_t* page = block_at(SlotTable::kPages, first / kPageTokens);
-    for (int i = 0; i < std::min(kPageTokens, row.position + 1 - first); ++i) sum += page[i];
+  for (int first = 0; first < seq.start; first += kPageTokens) {
+    const uint64_t* page = block(SlotTable::kPages, seq.slot, first / kPageTokens);
+    sum = std::accumulate(page, page + std::min(kPageTokens, seq.start - first), sum);
   }
-  uint64_t disagreement = 0;
-  for (int i = 0; i < limits_.state_blocks; ++i) {
-    uint64_t& state = *block_at(SlotTable::kStateBlocks, i);
-    state = (row.position == 0 ? 0 : state) + entry;
-    disagreement |= state ^ sum;
+  for (int row = seq.first_row; row < seq.first_row + seq.rows; ++row) {
+    const int position = batch.rows[row].position;
+    const uint64_t entry = entry_of(sum, batch.rows[row].token, in_prompt);
+    block(SlotTable::kPages, seq.slot, position / kPageTokens)[position % kPageTokens] = entry;
+    sum += entry;
+    uint64_t disagreement = 0;
+    for (int i = 0; i < limits_.state_blocks; ++i) {
+      uint64_t& state = *block(SlotTable::kStateBlocks, seq.slot, i);
+      state = (position == 0 ? i : state) + entry;
+      disagreement |= state ^ (sum + i);
+      if (const int32_t snapshot = batch.snapshot_after(row); snapshot != kNoSnapshot) {
+        PLAIT_CHECK(snapshot >= limits_.seqs && snapshot < limits_.seqs + limits_.snapshots());
+        *block(SlotTable::kStateBlocks, snapshot, i) = state;
+      }
+    }
+    hidden[row] = sum ^ disagreement;
   }
-  return sum ^ disagreement;
 }
 
 }  // namespace plait::sim

@@ -4,11 +4,11 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
+#include <span>
 #include <vector>
 
+#include "cache/block_store.h"
 #include "scheduler/plan.h"
-#include "scheduler/sequence.h"
 
 namespace plait::sim {
 
@@ -26,24 +26,27 @@ Answer answer_alone(const SequenceSpec& spec);
 
 struct StepOutcome {
   std::vector<int32_t> draws;
-  std::vector<uint64_t> scores;            // By row, of the token after it.
-  std::vector<std::set<BlockId>> touched;  // By member.
+  std::vector<uint64_t> scores;  // By row, of the token after it.
 };
 
 class FakeDevice {
  public:
-  FakeDevice(const StepLimits& limits, int blocks);
+  FakeDevice(const StepLimits& limits, int blocks, int host_blocks);
 
-  StepOutcome run(const StepPlan& plan);
+  // `snapshots` stands in for the descriptor's.
+  StepOutcome run(const StepPlan& plan, std::span<const Snapshot> snapshots);
+  void copy(Tier from, Tier to, std::span<const BlockCopy> copies);
 
  private:
-  uint64_t run_row(const RowInfo& row, bool in_prompt, std::set<BlockId>& touched);
+  uint64_t* block(SlotTable table, int slot, int index);
+  void run_sequence(const Batch& batch, int index, std::span<uint64_t> hidden);
 
   StepLimits limits_;
-  std::vector<uint64_t> arena_;  // A block is kPageTokens words.
+  ByTier<std::vector<uint64_t>> memory_;  // A block is kPageTokens words.
   std::vector<int32_t> lengths_, tokens_, pages_, blocks_;
   std::vector<SamplerSettings> settings_;
   SlotTables slots_;
+  std::vector<std::byte> descriptor_;
 };
 
 }  // namespace plait::sim

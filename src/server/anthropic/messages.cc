@@ -14,6 +14,7 @@ Json error_json(int status, std::string_view message) {
   std::string_view type = status < 500 ? "invalid_request_error" : "api_error";
   if (status == 401) type = "authentication_error";
   if (status == 404) type = "not_found_error";
+  if (status == 429) type = "rate_limit_error";
   if (status == 503) type = "overloaded_error";
   return {{"type", "error"}, {"error", {{"type", type}, {"message", message}}}};
 }
@@ -106,11 +107,12 @@ class MessageWriter final : public BlockWriter {
             {"input", input_of(block.text)}};
   }
 
+  // In this dialect the input is the sum of the three counts.
   static Json usage_json(Usage usage) {
-    return {{"input_tokens", usage.prompt_tokens},
+    return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
             {"output_tokens", usage.completion_tokens},
             {"cache_creation_input_tokens", 0},
-            {"cache_read_input_tokens", 0}};
+            {"cache_read_input_tokens", usage.cached_tokens}};
   }
 
   Json stop() const {

@@ -44,6 +44,7 @@ http::Response start(const ServedModel& model, const http::Request& request, Fie
                      std::function<Json(Results)> describe) {
   refuse_unimplemented(fields, model.task == Task::kScore ? "documents" : "");
   truncate_prompts(fields, model, generation);
+  read_scheduling(fields, generation);
   Json envelope = {{"id", std::string(id_prefix) + read_label(fields, request)},
                    {"object", "list"},
                    {"created", std::time(nullptr)},

@@ -120,7 +120,7 @@ class ResponseWriter final : public BlockWriter {
     }
     const Usage usage = generation.usage();
     response["usage"] = {{"input_tokens", usage.prompt_tokens},
-                         {"input_tokens_details", {{"cached_tokens", 0}}},
+                         {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}}},
                          {"output_tokens", usage.completion_tokens},
                          {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
                          {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};

@@ -16,6 +16,7 @@ std::string event(std::string_view data) { return std::string("data: ").append(d
 std::string_view error_type(int status) {
   if (status == 401) return "AuthenticationError";
   if (status == 404) return "NotFoundError";
+  if (status == 429) return "RateLimitError";
   if (status == 503) return "ServiceUnavailableError";
   return status < 500 ? "BadRequestError" : "InternalServerError";
 }
@@ -46,7 +47,7 @@ Json Writer::usage_json(Usage usage) const {
   if (model_.reasoning_format != ReasoningFormat::kNone)
     json["completion_tokens_details"]["reasoning_tokens"] = usage.reasoning_tokens;
   if (model_.options.enable_prompt_tokens_details)
-    json["prompt_tokens_details"]["cached_tokens"] = 0;
+    json["prompt_tokens_details"]["cached_tokens"] = usage.cached_tokens;
   return json;
 }
 

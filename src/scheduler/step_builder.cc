@@ -1,0 +1,101 @@
+#include "scheduler/step_builder.h"
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+// Tells the device what it lacks to run a sequence up to position `end`.
+void send_tables(StepWriter& descriptor, Sequence& seq, int end) {
+  Residence& home = seq.residence;
+  if (home.tokens_sent == 0) {
+    descriptor.patch_settings(home.slot, seq.settings);
+    descriptor.patch(SlotTable::kStateBlocks, home.slot, 0, home.lease.state_blocks);
+  }
+  const auto send = [&](SlotTable table, std::span<const int32_t> row, int& sent, int needed) {
+    if (needed <= sent) return;
+    descriptor.patch(table, home.slot, sent, row.subspan(sent, needed - sent));
+    sent = needed;
+  };
+  send(SlotTable::kPages, home.lease.pages, home.pages_sent, ceil_div(end, kPageTokens));
+  // One token more than runs, because a prompt row is scored on the token after it.
+  send(SlotTable::kTokens, seq.tokens, home.tokens_sent, std::min(end + 1, seq.length()));
+}
+
+// The tokens and pages that the device has not been sent, because they came from the cache.
+int inherited_words(const Sequence& seq, int start) {
+  return seq.residence.tokens_sent == 0 ? start + start / kPageTokens : 0;
+}
+
+}  // namespace
+
+StepBuilder::StepBuilder(StepPlan& step, const StepLimits& limits, uint64_t number)
+    : step_(step), limits_(limits) {
+  step.number = number;
+  step.descriptor.clear();
+  step.members.clear();
+  step.copies.clear();
+  step.scores_samples = step.steered = false;
+}
+
+// Streams wait for the whole step. While there are any, a row deep in a prompt counts for more.
+double StepBuilder::row_cost(int position) const {
+  if (step_.descriptor.shape().generating_seqs == 0 || limits_.attention_parity == 0) return 1;
+  return 1 + static_cast<double>(position) / static_cast<double>(limits_.attention_parity);
+}
+
+int StepBuilder::prompt_rows_that_fit(const Sequence& seq, int start, double share) const {
+  if (inherited_words_ + inherited_words(seq, start) > limits_.inherited_words()) return 0;
+  int room = static_cast<int>(std::max(0.0, share * limits_.rows - work_) / row_cost(start));
+  if (share == 1 && step_.descriptor.prompts().empty()) room = std::max(room, kPageTokens);
+  room = std::min(room, limits_.rows - step_.descriptor.shape().rows);
+  const int left = seq.prompt_length - start;
+  return left <= room ? left : room / kPageTokens * kPageTokens;
+}
+
+void StepBuilder::add_generating(Sequence& seq, int rows) {
+  work_ += rows;
+  const bool draws = add_member(seq, rows).sample != kNoSample;
+  step_.descriptor.add_generating(seq.residence.slot, rows, draws);
+}
+
+void StepBuilder::add_prompt(Sequence& seq, int rows, std::span<const NewSnapshot> snapshots) {
+  StepWriter& descriptor = step_.descriptor;
+  const int start = seq.residence.computed;
+  const int row_of_start = descriptor.shape().rows;
+  work_ += rows * row_cost(start);
+  inherited_words_ += inherited_words(seq, start);
+  StepMember& member = add_member(seq, rows);
+  descriptor.add_prompt(seq.residence.slot, start, rows, member.sample != kNoSample);
+  for (const auto& [position, blocks] : snapshots) {
+    const int slot = limits_.seqs + static_cast<int>(descriptor.snapshots().size());
+    descriptor.add_snapshot(row_of_start + position - start - 1, slot, blocks);
+  }
+
+  const bool pools = seq.pooling != Pooling::kNone;
+  const int reported_end = std::min(start + rows, seq.prompt_length - (pools ? 0 : 1));
+  if (seq.reports_rows() && reported_end > seq.rows_reported) {
+    (pools ? member.pooled : member.scored) = {row_of_start + seq.rows_reported - start,
+                                               reported_end - seq.rows_reported};
+    seq.rows_reported = reported_end;
+  }
+}
+
+StepMember& StepBuilder::add_member(Sequence& seq, int rows) {
+  Residence& home = seq.residence;
+  const int end = home.computed + rows;
+  const bool draws = end == seq.length() && end < seq.max_length;
+  send_tables(step_.descriptor, seq, end);
+  home.computed = end;
+  ++seq.steps_in_flight;
+  if (draws) {
+    ++seq.draws_in_flight;
+    ++home.tokens_sent;  // The sampler puts it there.
+    step_.scores_samples |= seq.settings.logprobs != kNoLogprobs;
+    step_.steered |= seq.steered;
+  }
+  return step_.members.emplace_back(
+      StepMember{.id = seq.id, .sample = draws ? step_.descriptor.shape().samples : kNoSample});
+}
+
+}  // namespace plait

@@ -1,0 +1,36 @@
+// Fills one StepPlan, and knows how much more it can take.
+#pragma once
+
+#include <span>
+
+#include "scheduler/plan.h"
+#include "scheduler/sequence.h"
+
+namespace plait {
+
+class StepBuilder {
+ public:
+  // Empties the plan.
+  StepBuilder(StepPlan& step, const StepLimits& limits, uint64_t number);
+
+  // How many rows of a prompt fit from `start` on, within `share` of the step. A prompt is split
+  // only on page boundaries, where chunked recurrences keep their bits.
+  int prompt_rows_that_fit(const Sequence& seq, int start, double share = 1) const;
+
+  // Generating sequences must come first. Both move the sequence on.
+  void add_generating(Sequence& seq, int rows);
+  void add_prompt(Sequence& seq, int rows, std::span<const NewSnapshot> snapshots);
+
+  std::vector<BlockCopy>& copies() { return step_.copies; }
+
+ private:
+  double row_cost(int position) const;
+  StepMember& add_member(Sequence& seq, int rows);
+
+  StepPlan& step_;
+  const StepLimits& limits_;
+  double work_ = 0;  // In rows at position 0.
+  int inherited_words_ = 0;
+};
+
+}  // namespace plait
