@@ -20,6 +20,16 @@ class CudaBackend final : public Backend {
   Scratch& scratch() override { return queue_.scratch(); }
 
   Matrix load_matrix(const MatrixSource& source) override { return loader_.load(source); }
+  std::string describe_kernel(const MatrixShape& shape) const override {
+    const PackedMatrix packed = PackedMatrix::of({.shape = shape});
+    if (packed.expanded) return "mma.sync in BF16, expanded in registers";
+    const Operand type = packed.input.type;
+    if (type == Operand::kFP8 && !queue_.hopper()) return "mma.sync in F16, widened in registers";
+    return str("{} in {}", queue_.hopper() ? "wgmma" : "mma.sync",
+               type == Operand::kBF16  ? "BF16"
+               : type == Operand::kFP8 ? "FP8"
+                                       : "INT8");
+  }
   double measure_read_bytes_per_second() override {
     return device_.measure_read_bytes_per_second();
   }

@@ -36,7 +36,8 @@ class Lookahead {
 
   void at_projection(const Matrix& weight) {
     if (last_router_ == nullptr) return;
-    const uint64_t bytes = uint64_t{1} * weight.shape.rows * weight.shape.cols;  // At the least.
+    const uint64_t bytes =
+        uint64_t{1} * weight.shape.rows * weight.shape.cols * bits_of(weight.shape.format) / 8;
     followers_[std::exchange(last_router_, nullptr)] = {weight.elements, bytes};
   }
 

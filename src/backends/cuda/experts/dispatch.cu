@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/cuda/experts/dispatch.h"
 #include "backends/cuda/experts/top_k.cuh"
 
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
       const int slot = min(first + i, p.slots - 1);
       y[i] =
           __ldcs(reinterpret_cast<const uint4*>(p.y + (row * p.slots + slot) * p.y_stride + col));
-      weights[i] = p.weights[row * p.weights_stride + slot];
+      weights[i] = p.weights == nullptr ? 1 : p.weights[row * p.weights_stride + slot];
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
@@ -123,7 +125,7 @@ void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor&
                              .weights_stride = weights.stride,
                              .residual_stride = residual.stride,
                              .width = residual.cols,
-                             .slots = weights.cols};
+                             .slots = y.rows / std::max(residual.rows, 1)};
   const dim3 grid(residual.rows, ceil_div(residual.cols, 8 * kThreads));
   queue.launch(combine_kernel, {.grid = grid, .threads = kThreads}, params);
 }

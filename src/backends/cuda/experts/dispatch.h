@@ -10,7 +10,7 @@ namespace plait::cuda {
 // list, if there are lists, whose counts must be zero.
 void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists);
 
-// residual += Σ weight · y
+// residual += Σ weight · y. Without weights, each is 1.
 void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor& residual);
 
 }  // namespace plait::cuda

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/experts/dispatch.h"
 #include "backends/cuda/experts/narrow.h"
+#include "backends/cuda/experts/variants.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/matmul/gated.h"
 #include "backends/cuda/matmul/narrow.h"
@@ -33,7 +34,41 @@ std::span<int32_t> counts_of(const ExpertLists& lists) {
   return {lists.counts, static_cast<size_t>((lists.experts + 1) * kCounterStride)};
 }
 
-// `args.x` has been prepared as `x`, and its slots are listed.
+// The same weights as matrices that are not gated: each one's gate rows, padded, then its up rows.
+PackedMatrix as_plain_rows(const Matrix& matrix) {
+  PackedMatrix packed = PackedMatrix::of(matrix);
+  packed.rows = packed.padded_rows *= packed.sections_per_matrix();
+  packed.gated = false;
+  return packed;
+}
+
+// Runs one bank that is not plain. `product` has its input and its lists.
+void run_variant(Queue& queue, Product product, const ExpertBank& bank, const Tensor& ids,
+                 const Tensor& y) {
+  auto scope = queue.scratch().scope();
+  const auto run = [&](const Matrix& weight, const float* bias,
+                       std::optional<ExpertActivation> activation, const Tensor& out) {
+    product.weight = product.shared = as_plain_rows(weight);
+    const Tensor sums = scope.take(y.rows, product.weight.rows, DType::kF32);
+    product.out = Output::of(sums);
+    multiply(queue, product, choose_tile(queue, product));
+    finish_slots(queue, {sums, ids, product.first_expert > 0, bias, activation, out});
+  };
+  const Tensor inner = scope.take(y.rows, bank.down->shape.cols);
+  run(*bank.gate_up, bank.gate_up_bias, bank.activation, inner);
+  product.x = prepare(queue, scope, Rows::of(inner), std::array{bank.down}).for_weight(*bank.down);
+  product.outputs_per_input = 1;
+  run(*bank.down, bank.down_bias, std::nullopt, y);
+}
+
+bool run_together(const ExpertBank& routed, const ExpertBank& shared) {
+  return is_plain(routed) && is_plain(shared) && shared_is_like_routed(routed, shared) &&
+         routed.gate_up->shape.input == shared.gate_up->shape.input &&
+         routed.down->shape.input == shared.down->shape.input;
+}
+
+// `args.x` has been prepared as `x`, with a row for each slot if weighted, and its slots are
+// listed.
 void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
                  const ExpertLists& lists) {
   const int slots = args.weights.cols;
@@ -49,7 +84,8 @@ void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
                     .first_expert = first,
                     .expert_count = count,
                     .shared = PackedMatrix::of(*shared.gate_up),
-                    .outputs_per_input = slots};
+                    .outputs_per_input = args.weight_on_input ? 1 : slots};
+    if (!is_plain(routed)) return run_variant(queue, product, routed, args.ids, y);
     product.x = multiply_gated(queue, inner_scope, product, *routed.down);
     product.weight = PackedMatrix::of(*routed.down);
     product.shared = PackedMatrix::of(*shared.down);
@@ -60,13 +96,13 @@ void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
   };
   if (args.shared.gate_up == nullptr) {
     run(args.routed, args.routed, 0, lists.experts);
-  } else if (shared_is_like_routed(args.routed, args.shared)) {
+  } else if (run_together(args.routed, args.shared)) {
     run(args.routed, args.shared, 0, lists.experts + 1);
   } else {
     run(args.routed, args.routed, 0, lists.experts);
     run(args.shared, args.shared, lists.experts, 1);
   }
-  combine(queue, y, args.weights, args.residual);
+  combine(queue, y, args.weight_on_input ? Tensor{} : args.weights, args.residual);
 }
 
 }  // namespace
@@ -83,8 +119,13 @@ void experts(Queue& queue, const ExpertsArgs& args) {
   require_supported(routing);
   auto scope = queue.scratch().scope();
   const ExpertLists lists = take_lists(scope, routing.experts, args.x.rows);
+  Tensor input = args.x;
+  if (args.weight_on_input) {
+    input = scope.take(args.x.rows * routing.slots(), args.x.cols);
+    weight_inputs(queue, args.x, args.weights, input);
+  }
   const Prepared x =
-      prepare(queue, scope, Rows::of(args.x), std::array{args.routed.gate_up, args.shared.gate_up},
+      prepare(queue, scope, Rows::of(input), std::array{args.routed.gate_up, args.shared.gate_up},
               counts_of(lists));
   dispatch(queue, {.routing = routing, .ids = args.ids}, lists);
   run_experts(queue, args, x, lists);
@@ -120,6 +161,7 @@ void moe(Queue& queue, const MoeArgs& args) {
            lists);
   run_experts(queue,
               {.x = args.x,
+               .ids = args.ids,
                .weights = weights,
                .routed = args.routed,
                .shared = args.shared,

@@ -1,5 +1,6 @@
 #include "backends/cuda/experts/narrow.h"
 #include "backends/cuda/experts/top_k.cuh"
+#include "backends/cuda/experts/variants.h"
 #include "backends/cuda/matmul/narrow.h"
 #include "backends/cuda/matmul/strips.cuh"
 
@@ -29,12 +30,14 @@ struct ExpertsParams {
   Routing routing;
   int slots;
   int units_per_block;
+  int slot_blocks;
   int blocks_per_line;  // A line is a row's slot for gate and up, and a row for down.
   int blocks;           // That have work.
   Bank bank;
 };
 
 // The router holds this kernel back until x is final.
+template <Family kFamily>
 __global__ void __launch_bounds__(kStripThreads, 4)
     gate_up_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
@@ -48,9 +51,9 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   const int strips = 2 * min(p.units_per_block, strip_count(weight.rows) - first_unit);
   int expert = 0;
   const auto piece_at = [&](int strip, int block) {
-    return Piece::of(weight, 2 * expert + (strip & 1), first_unit + (strip >> 1), block);
+    return Piece::of<kFamily>(weight, 2 * expert + (strip & 1), first_unit + (strip >> 1), block);
   };
-  StripStream<1> stream(p.bank.layout, weight.fp8, strips);
+  StripStream<kFamily, 1> stream(p.bank.layout, weight, strips);
   RowReader<kStripWarps, 1> reader(p.x, row, 1);
   stream.read_lines(reader);
   if (!routed) stream.start(piece_at, true);
@@ -66,24 +69,29 @@ __global__ void __launch_bounds__(kStripThreads, 4)
     expert = stream.control().experts[0];
     stream.start(piece_at, true);
   }
-  stream.multiply(0, piece_at);
 
   // Gate and up lie in the two halves of a warp.
   const int strip = threadIdx.x / kStripRows;
   const int stored = threadIdx.x % kStripRows;
-  if (strip >= strips) return;
-  const float sum = stream.sum(0, strip, stored, 0, weight.blocks);
-  const float value = silu(sum) * __shfl_down_sync(kAllLanes, sum, kStripRows);
   const int col = shuffle_row((first_unit + strip / 2) * kStripRows + stored);
+  const RowFactor factor = stream.factor(weight, 2 * expert + strip % 2, strip < strips ? col : -1);
+  stream.multiply(0, piece_at);
+  if (strip >= strips) return;
+  const float sum = stream.sum(0, strip, stored, 0, weight.blocks, factor);
+  const float value = silu(sum) * __shfl_down_sync(kAllLanes, sum, kStripRows);
   if (strip % 2 == 1 || col >= weight.rows) return;
   const_cast<uint16_t*>(p.inner.data)[line * p.inner.stride + col] = to_bf16(value);
 #endif
 }
 
-// The blocks that each slot takes of the down kernel's joined strip.
-PLAIT_HOST_DEVICE int slot_blocks(const PackedMatrix& down) { return round_up(down.blocks, 4); }
+// The blocks that each slot takes of the down kernel's joined strip: whole spans, at the least.
+int slot_blocks(const PackedMatrix& down) {
+  const int multiple = !down.expanded ? 4 : down.pieces.nibbles() ? 1 : 2;
+  return round_up(down.blocks, multiple);
+}
 
 // A block joins the same strip of every slot's expert into one long strip.
+template <Family kFamily>
 __global__ void __launch_bounds__(kStripThreads, 4)
     down_kernel(const __grid_constant__ ExpertsParams p) {
 #if PLAIT_HOPPER
@@ -92,8 +100,8 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   const int row = blockIdx.x / p.blocks_per_line;
   const int strip = blockIdx.x % p.blocks_per_line;
   const int thread = threadIdx.x;
-  const unsigned joined = slot_blocks(p.bank.routed);
-  StripStream<1> stream(p.bank.layout, p.bank.routed.fp8, 1);
+  const unsigned joined = p.slot_blocks;
+  StripStream<kFamily, 1> stream(p.bank.layout, p.bank.routed, 1);
   StripLayout::Control& control = stream.control();
   if (thread < kWarpSize) {
     const Choice choice = choose_experts(p.logits + row * p.logits_stride, p.routing);
@@ -103,12 +111,16 @@ __global__ void __launch_bounds__(kStripThreads, 4)
     }
   }
   __syncthreads();
+  const auto weight_of = [&](int slot) -> auto& {
+    return slot < p.routing.top_k ? p.bank.routed : p.bank.shared;
+  };
+  const auto section_of = [&](int slot) {
+    return slot < p.routing.top_k ? control.experts[slot] : 0;
+  };
   const auto piece_at = [&](int, unsigned block) {
     const int slot = block / joined;
     if (slot >= p.slots) return Piece{};
-    const bool routed = slot < p.routing.top_k;
-    return Piece::of(routed ? p.bank.routed : p.bank.shared, routed ? control.experts[slot] : 0,
-                     strip, block % joined);
+    return Piece::of<kFamily>(weight_of(slot), section_of(slot), strip, block % joined);
   };
   stream.start(piece_at);
   RowReader<kStripWarps, 3, false> reader(p.inner, row * p.slots, p.slots);
@@ -119,16 +131,19 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   const int col = shuffle_row(strip * kStripRows + stored);
   const bool stores = slot == 0 && col < p.x.width;
   uint16_t* residual = const_cast<uint16_t*>(p.x.data) + row * p.x.stride + col;
+  const RowFactor factor =
+      stream.factor(weight_of(slot), section_of(slot), slot < p.slots ? col : -1);
   stream.fill_and_wait();
   const uint16_t old = stores ? __ldcg(residual) : 0;
   if (strip == 0 && thread < p.routing.top_k) {
     p.ids[row * p.ids_stride + thread] = control.experts[thread];
   }
-  stream.read_lines(reader, joined);
+  stream.read_lines(reader, joined, [&](int slot) { return weight_of(slot).input; });
   stream.multiply(0, piece_at);
 
   float y = 0;
-  if (slot < p.slots) y = round_bf16(stream.sum(0, 0, stored, slot * joined, p.bank.routed.blocks));
+  if (slot < p.slots)
+    y = round_bf16(stream.sum(0, 0, stored, slot * joined, p.bank.routed.blocks, factor));
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kMaxSlots; ++i) {
@@ -144,7 +159,7 @@ std::optional<Bank> bank_of(const Queue& queue, const Matrix& routed, const Matr
                             int blocks, int strips) {
   const PackedMatrix packed = PackedMatrix::of(routed);
   const auto layout = StripLayout::fit(
-      queue, {.blocks = blocks, .fp8 = packed.fp8, .strips = strips, .together = strips});
+      queue, {.weight = packed, .blocks = blocks, .strips = strips, .together = strips});
   if (!layout) return std::nullopt;
   return Bank{packed, shared != nullptr ? PackedMatrix::of(*shared) : packed, *layout};
 }
@@ -156,6 +171,7 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
   const int slots = args.routing.slots();
   const Prefetch prefetch = queue.lookahead().at_router(*args.router, kPrefetchBytes);
   if (!queue.hopper() || queue.scratch().measuring() || rows > kMaxRows || slots > kMaxSlots ||
+      !is_plain(args.routed) || !is_plain(args.shared) ||
       !shared_is_like_routed(args.routed, args.shared)) {
     return false;
   }
@@ -181,7 +197,8 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
                        .ids_stride = args.ids.stride,
                        .routing = args.routing,
                        .slots = slots,
-                       .units_per_block = units_per_block};
+                       .units_per_block = units_per_block,
+                       .slot_blocks = slot_blocks(down->routed)};
   if (!multiply_narrow(queue, params.x, {&router, 1}, {.holds_next = true, .prefetch = prefetch}))
     return false;
 
@@ -191,8 +208,12 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
     params.bank = bank;
     queue.launch(kernel, StripLayout::launch(queue, params.blocks, bank.layout.bytes), params);
   };
-  launch(gate_up_kernel, rows * slots, ceil_div(units, units_per_block), *gate_up);
-  launch(down_kernel, rows, strip_count(args.x.cols), *down);
+  with_family(gate_up->routed.family(), [&](auto family) {
+    launch(gate_up_kernel<family>, rows * slots, ceil_div(units, units_per_block), *gate_up);
+  });
+  with_family(down->routed.family(), [&](auto family) {
+    launch(down_kernel<family>, rows, strip_count(args.x.cols), *down);
+  });
   return true;
 }
 

@@ -7,10 +7,14 @@
 
 namespace plait::cuda {
 
-// Whether one kernel can take the shared expert, if there is one, along with the routed ones.
+// Whether one kernel can take the shared expert, if there is one, along with the routed ones. Their
+// static scales may differ.
 inline bool shared_is_like_routed(const ExpertBank& routed, const ExpertBank& shared) {
   const auto alike = [](const Matrix& one, const Matrix& other) {
-    return one.shape.format == other.shape.format && one.shape.cols == other.shape.cols;
+    const MatrixShape& a = one.shape;
+    const MatrixShape& b = other.shape;
+    return a.format == b.format && a.cols == b.cols && a.group == b.group && a.zeros == b.zeros &&
+           a.quantizes_input() == b.quantizes_input();
   };
   return shared.gate_up == nullptr ||
          (alike(*routed.gate_up, *shared.gate_up) && alike(*routed.down, *shared.down));

@@ -53,13 +53,46 @@ __device__ __forceinline__ void for_runs(const Output& out, Corner corner, Visit
   }
 }
 
-static __device__ __noinline__ void store_unaligned(const Output& out, int row, int col, float4 low,
-                                                    float4 high) {
-  const float values[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+// Applies the scales of the weights' rows. With kIntegers, the sums hold the bits of integers, and
+// the input rows' scales are still to come too.
+template <bool kIntegers, int kHalf>
+__device__ __forceinline__ void scale_rows(const Product& p, const Tile& tile, Corner corner,
+                                           Accumulators<kHalf>& acc) {
+  constexpr int kRuns = Accumulators<kHalf>::kRuns;
+  const PackedMatrix& weight = *tile.weight;
+  float inputs[2] = {};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (col + i < out.cols)
-      store_output(out, row, col + i, values[i], load_addends(out, row, col + i));
+  for (int row = 0; kIntegers && row < 2; ++row) {
+    inputs[row] = __ldcg(p.x.scales + max(corner.rows[row], 0) / p.outputs_per_input);
+  }
+  const auto index_of = [&](int run) {
+    const int up = p.weight.gated && run >= kRuns / 2 ? 1 : 0;
+    const int col = corner.col + (run - up * kRuns / 2) * kShuffledRows;
+    return (tile.section + up) * p.weight.padded_rows + min(col, p.weight.padded_rows - 8);
+  };
+  if (kIntegers && weight.row_offsets != nullptr) {
+#pragma unroll
+    for (int i = 0; i < 8 * kRuns; ++i) {
+      const int offset = __ldg(weight.row_offsets + index_of(i / 8) + i % 8);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        float& sum = acc.at(row, i / 8, i % 8);
+        sum = __int_as_float(__float_as_int(sum) - offset);
+      }
+    }
+  }
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    const auto* from = reinterpret_cast<const float4*>(weight.row_scales + index_of(run));
+    const float4 low = __ldg(from);
+    const float4 high = __ldg(from + 1);
+    const float scales[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      float& sum = acc.at(i / 8, run, i % 8);
+      sum = kIntegers ? __int2float_rn(__float_as_int(sum)) * (inputs[i / 8] * scales[i % 8])
+                      : sum * scales[i % 8];
+    }
   }
 }
 
@@ -149,7 +182,8 @@ __device__ __forceinline__ void store_tile(const Product& p, Corner corner,
   if (!out.aligned) {
     return for_runs<kRuns>(out, corner, [&](int row, int run, int col) {
       if (p.weight.gated && run >= kRuns / 2) return;
-      store_unaligned(out, corner.rows[row], col, quad(row, run, 0), quad(row, run, 4));
+      store_unaligned(out, corner.rows[row], col, quad(row, run, 0));
+      store_unaligned(out, corner.rows[row], col + 4, quad(row, run, 4));
     });
   }
   if (out.bias != nullptr) {

@@ -9,13 +9,13 @@ namespace plait::cuda {
 Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product,
                            const Matrix& down) {
   const int width = down.shape.cols;
-  // Both paths take this and the FP8 rows, so scratch does not shrink when more rows choose
+  // Both paths take this and the quantised rows, so scratch does not shrink when more rows choose
   // another.
   const Tensor inner = scope.take(product.rows, width);
   product.out = Output::of(inner);
   const TileShape tile = choose_tile(queue, product);
-  if (down.shape.format == WeightFormat::kFP8Block && tile.quantizes()) {
-    product.quantized = take_fp8_rows(scope, product.rows, width);
+  if (Coding::of(down.shape) == Coding{.type = Operand::kFP8} && tile.quantizes()) {
+    product.quantized = take_quantized_rows(scope, product.rows, width);
     multiply(queue, product, tile);
     return product.quantized;
   }

@@ -52,7 +52,7 @@ __device__ void prefetch_steadily(const Prefetch& prefetch, int block, int block
 
 // Each group of kLines rows has blocks for all the jobs' units. For a lone row, two blocks leave
 // enough registers for a mixer's block between them.
-template <int kLines, bool kNormed, int kHeld>
+template <Family kFamily, int kLines, bool kNormed, int kHeld>
 __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 : 2)
     narrow_kernel(const __grid_constant__ NarrowParams p) {
 #if PLAIT_HOPPER
@@ -75,9 +75,9 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
   const int lines = min(kLines, p.rows.count - first_line);
 
   const auto piece_at = [&](int strip, int block) {
-    return Piece::of(job.weight, strip & gated, first_unit + (strip >> gated), block);
+    return Piece::of<kFamily>(job.weight, strip & gated, first_unit + (strip >> gated), block);
   };
-  StripStream<kLines> stream(job.layout, job.weight.fp8, strips);
+  StripStream<kFamily, kLines> stream(job.layout, job.weight, strips);
   stream.start(piece_at);
   RowReader<kStripWarps, kHeld, kNormed> reader(p.rows, first_line, lines);
 
@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
     return line < lines && strip < strips && col < job.out.cols ? col : -1;
   };
   int col = column(own_strip);
+  RowFactor factor = stream.factor(job.weight, own_strip & gated, col);
   stream.fill_and_wait();
   if (p.holds_next) allow_next();
   Addends addends = col >= 0 ? load_addends(job.out, first_line + line, col) : Addends{};
@@ -98,7 +99,8 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
 
   for (int first = 0;;) {
     stream.multiply(first, piece_at);
-    float sum = col >= 0 ? stream.sum(line, first + own_strip, row, 0, job.weight.blocks) : 0;
+    float sum =
+        col >= 0 ? stream.sum(line, first + own_strip, row, 0, job.weight.blocks, factor) : 0;
     if (gated != 0) sum = silu(sum) * __shfl_down_sync(kAllLanes, sum, kStripRows);
     if (col >= 0 && (own_strip & gated) == 0) {
       store_output(job.out, first_line + line, col, sum, addends);
@@ -106,6 +108,7 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
     first += round_strips;
     if (first >= strips) return;
     col = column(first + own_strip);
+    factor = stream.factor(job.weight, own_strip & gated, col);
     if (col >= 0) addends = load_addends(job.out, first_line + line, col);
     __syncthreads();
   }
@@ -128,25 +131,44 @@ int share_out(std::span<Job> jobs, int64_t pieces, int most_blocks) {
 }
 
 // More lines in a block mean more rows to read; fewer mean more groups, and so more weights.
-int choose_lines(const Rows& rows, int64_t pieces, int units, int blocks) {
+int choose_lines(const Rows& rows, Family family, int64_t pieces, int units, int blocks) {
   const auto nanoseconds = [&](int lines) {
     const int blocks_per_group = blocks / ceil_div(rows.count, lines);
     if (blocks_per_group == 0) return INT64_MAX;
     const int64_t turns = ceil_div(ceil_div(units, blocks_per_group) * pieces / units, 16);
     return 600 * ceil_div(std::min(lines, rows.count) * rows.spans(), kStripWarps) +
-           (350 + 80 * lines) * turns;
+           (family == Family::kExpanded ? 700 : 350 + 80 * lines) * turns;
   };
   return std::ranges::min({1, 2, 4, kMaxLines}, {}, nanoseconds);
 }
 
-template <bool kNormed>
+template <Family kFamily, bool kNormed>
 auto kernel_for(int lines, int spans) {
   constexpr int kFew = kNormed ? 1 : 3;
   constexpr int kMany = kNormed ? 3 : 9;
-  if (lines == 1 && spans <= kFew * kStripWarps) return narrow_kernel<1, kNormed, kFew>;
-  if (lines == 1) return narrow_kernel<1, kNormed, kMany>;
-  if (lines == 2) return narrow_kernel<2, kNormed, kMany>;
-  return lines == 4 ? narrow_kernel<4, kNormed, kMany> : narrow_kernel<kMaxLines, kNormed, kMany>;
+  if (lines == 1 && spans <= kFew * kStripWarps) return narrow_kernel<kFamily, 1, kNormed, kFew>;
+  if (lines == 1) return narrow_kernel<kFamily, 1, kNormed, kMany>;
+  if (lines == 2) return narrow_kernel<kFamily, 2, kNormed, kMany>;
+  return lines == 4 ? narrow_kernel<kFamily, 4, kNormed, kMany>
+                    : narrow_kernel<kFamily, kMaxLines, kNormed, kMany>;
+}
+
+// Nothing if no one kernel takes them all.
+std::optional<Family> common_family(std::span<const Job> jobs) {
+  std::optional<Family> family;
+  for (const Job& job : jobs) {
+    if (job.weight.pieces.format == WeightFormat::kBF16) continue;
+    if (family && family != job.weight.family()) return std::nullopt;
+    family = job.weight.family();
+  }
+  return family.value_or(Family::kBlockScaled);
+}
+
+bool beats_tiles(Family family, int rows, int64_t bytes) {
+  const int groups = ceil_div(rows, kMaxLines);
+  // Expanding costs the same for one row as for eight, and those tiles are narrow too.
+  if (family == Family::kExpanded) return groups == 1 || groups * bytes <= kMostGroupedBytes / 4;
+  return rows <= kFewRows || groups * bytes <= kMostGroupedBytes;
 }
 
 }  // namespace
@@ -168,13 +190,13 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
     units += strip_count(job.weight.rows);
     pieces += int64_t{strip_count(job.weight.rows)} * unit_pieces(job);
   }
-  const int64_t bytes = pieces * kStripRows * kBlockBytes;
-  if (rows.count > kFewRows && least_groups * bytes > kMostGroupedBytes) return false;
+  const std::span jobs(params.jobs, params.job_count);
+  const std::optional<Family> family = common_family(jobs);
+  if (!family || !beats_tiles(*family, rows.count, pieces * kPieceElementBytes)) return false;
 
   const int most_blocks = queue.sm_count();
-  const int lines = choose_lines(rows, pieces, units, most_blocks);
+  const int lines = choose_lines(rows, *family, pieces, units, most_blocks);
   const int groups = ceil_div(rows.count, lines);
-  const std::span jobs(params.jobs, params.job_count);
   params.blocks_per_group =
       share_out(jobs, pieces, std::max(most_blocks / groups, params.job_count));
   params.blocks = groups * params.blocks_per_group;
@@ -182,8 +204,8 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
   int shared_bytes = 0;
   for (Job& job : jobs) {
     const int sections = job.weight.sections_per_matrix();
-    const auto layout = StripLayout::fit(queue, {.blocks = job.weight.blocks,
-                                                 .fp8 = job.weight.fp8,
+    const auto layout = StripLayout::fit(queue, {.weight = job.weight,
+                                                 .blocks = job.weight.blocks,
                                                  .strips = job.units_per_block * sections,
                                                  .together = sections,
                                                  .lines = lines});
@@ -191,9 +213,11 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
     job.layout = *layout;
     shared_bytes = std::max(shared_bytes, layout->bytes);
   }
-  queue.launch(rows.norm.weight != nullptr ? kernel_for<true>(lines, rows.spans())
-                                           : kernel_for<false>(lines, rows.spans()),
-               StripLayout::launch(queue, params.blocks, shared_bytes), params);
+  with_family(*family, [&](auto kind) {
+    queue.launch(rows.norm.weight != nullptr ? kernel_for<kind, true>(lines, rows.spans())
+                                             : kernel_for<kind, false>(lines, rows.spans()),
+                 StripLayout::launch(queue, params.blocks, shared_bytes), params);
+  });
   return true;
 }
 

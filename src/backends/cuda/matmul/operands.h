@@ -47,7 +47,7 @@ struct Activations {
   int64_t block_stride = 0;
   int row_bytes = 0;  // What lies beyond counts as zero.
   bool swizzled = false;
-  float* scales = nullptr;  // FP8: [groups of 128, scale_stride]
+  float* scales = nullptr;  // Quantised: [groups of 128, scale_stride]. A row's own is in each.
   int scale_stride = 0;
 
   static Activations of(const Tensor& bf16) {

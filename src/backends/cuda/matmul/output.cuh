@@ -31,4 +31,15 @@ __device__ __forceinline__ void store_output(const Output& out, int row, int col
   }
 }
 
+// Those of four neighbouring outputs that exist.
+[[maybe_unused]] static __device__ __noinline__ void store_unaligned(const Output& out, int row,
+                                                                     int col, float4 sums) {
+  const float values[4] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (col + i < out.cols)
+      store_output(out, row, col + i, values[i], load_addends(out, row, col + i));
+  }
+}
+
 }  // namespace plait::cuda

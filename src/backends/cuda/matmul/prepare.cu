@@ -14,12 +14,14 @@ constexpr int kHeldSpans = 3;
 struct PrepareParams {
   Rows rows;
   Activations bf16;
-  Activations fp8;
+  Activations quantized;
+  Coding coding;
   int32_t* cleared;
   int cleared_count;
   int rows_per_block;
 };
 
+template <bool kByRow>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
     prepare_kernel(const __grid_constant__ PrepareParams p) {
   extern __shared__ float span_sums[];
@@ -28,7 +30,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   RowReader<kWarps, kHeldSpans> reader(p.rows, first, min(p.rows_per_block, p.rows.count - first));
   if (!p.rows.settled) wait_for_previous();
 
-  reader.read(span_sums, [&](int index, int col, uint4 values) {
+  const auto write = [&](int index, int col, uint4 values, [[maybe_unused]] float range = 0) {
     const int row = first + index;
     if (p.bf16.data != nullptr && 2 * col < p.bf16.row_bytes) {
       std::byte* to = p.bf16.at(row, 2 * col);
@@ -38,14 +40,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
         memcpy(to, &values, sizeof(values));
       }
     }
-    if (p.fp8.data != nullptr) {
-      const Quantized quantized = quantize_groups(values);
-      *reinterpret_cast<uint2*>(p.fp8.at(row, col)) = quantized.bytes;
+    if (const Activations& to = p.quantized; to.data != nullptr) {
+      const Quantized quantized =
+          kByRow ? quantize_by_row(values, range, p.coding) : quantize_groups(values);
+      *reinterpret_cast<uint2*>(to.at(row, col)) = quantized.bytes;
       if (col % kScaleBlock == 0) {
-        p.fp8.scales[int64_t{col / kScaleBlock} * p.fp8.scale_stride + row] = quantized.scale;
+        to.scales[int64_t{col / kScaleBlock} * to.scale_stride + row] = quantized.scale;
       }
     }
-  });
+  };
+  if constexpr (kByRow) {
+    reader.read_with_ranges(span_sums, write);
+  } else {
+    reader.read(span_sums, write);
+  }
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.cleared_count;
        i += gridDim.x * blockDim.x) {
     p.cleared[i] = 0;
@@ -57,10 +65,10 @@ void launch(Queue& queue, PrepareParams params) {
   const int spans = params.rows.spans();
   const bool many = params.rows.count > 8 * queue.sm_count();
   params.rows_per_block = many ? std::max(1, kWarps * kHeldSpans / spans) : 1;
-  queue.launch(prepare_kernel,
+  queue.launch(params.coding.by_row ? prepare_kernel<true> : prepare_kernel<false>,
                {.grid = dim3(ceil_div(params.rows.count, params.rows_per_block)),
                 .threads = kWarps * kWarpSize,
-                .shared_bytes = sizeof(float) * params.rows_per_block * spans},
+                .shared_bytes = 2 * sizeof(float) * params.rows_per_block * spans},
                params);
 }
 
@@ -74,33 +82,38 @@ Activations take_rows(Scratch::Scope& scope, int rows, int row_bytes) {
 
 }  // namespace
 
-Activations take_fp8_rows(Scratch::Scope& scope, int rows, int width) {
-  Activations fp8 = take_rows(scope, rows, round_up(width, kSpanElements));
-  fp8.scale_stride = round_up(rows, 4);  // Bulk copies move 16 bytes at a time.
-  fp8.scales = scope.take_array<float>(int64_t{fp8.scale_stride} * (fp8.row_bytes / kScaleBlock));
-  return fp8;
+Activations take_quantized_rows(Scratch::Scope& scope, int rows, int width) {
+  Activations taken = take_rows(scope, rows, round_up(width, kSpanElements));
+  taken.scale_stride = round_up(rows, 4);  // Bulk copies move 16 bytes at a time.
+  taken.scales =
+      scope.take_array<float>(int64_t{taken.scale_stride} * (taken.row_bytes / kScaleBlock));
+  return taken;
 }
 
 Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
                  std::span<const Matrix* const> weights, std::span<int32_t> cleared) {
-  const auto needs = [&](WeightFormat format) {
-    return std::ranges::any_of(weights, [&](const Matrix* weight) {
-      return weight != nullptr && weight->shape.format == format;
-    });
-  };
+  Prepared prepared;
   PrepareParams params{
       .rows = rows, .cleared = cleared.data(), .cleared_count = static_cast<int>(cleared.size())};
-  if (needs(WeightFormat::kFP8Block)) params.fp8 = take_fp8_rows(scope, rows.count, rows.width);
-  Prepared prepared{.fp8 = params.fp8};
   if (rows.norm.weight == nullptr) {
     prepared.bf16 = Activations::of(
         {const_cast<uint16_t*>(rows.data), DType::kBF16, rows.count, rows.width, rows.stride});
-  } else if (needs(WeightFormat::kBF16)) {
-    prepared.bf16 = params.bf16 =
-        take_rows(scope, rows.count, round_up(2 * rows.width, kBlockBytes));
   }
-  if (params.bf16.data != nullptr || params.fp8.data != nullptr || !cleared.empty()) {
+  for (const Matrix* weight : weights) {
+    if (weight == nullptr || &prepared.for_weight(*weight) != &prepared.bf16) continue;
+    if (const Coding coding = Coding::of(weight->shape); coding.bytes()) {
+      prepared.quantized.emplace_back(coding, take_quantized_rows(scope, rows.count, rows.width));
+    } else if (rows.norm.weight != nullptr && params.bf16.row_bytes == 0) {
+      prepared.bf16 = params.bf16 =
+          take_rows(scope, rows.count, round_up(2 * rows.width, kBlockBytes));
+    }
+  }
+  if (prepared.quantized.empty() && (params.bf16.row_bytes > 0 || !cleared.empty()))
     launch(queue, params);
+  for (const auto& [coding, quantized] : prepared.quantized) {
+    params.coding = coding;
+    params.quantized = quantized;
+    launch(queue, std::exchange(params, {.rows = rows}));
   }
   return prepared;
 }

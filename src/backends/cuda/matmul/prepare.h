@@ -2,6 +2,8 @@
 #pragma once
 
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "backends/cuda/matmul/operands.h"
 #include "backends/cuda/queue.h"
@@ -11,18 +13,20 @@ namespace plait::cuda {
 // The same rows for weights of each format. Only those asked for are set.
 struct Prepared {
   Activations bf16;
-  Activations fp8;
+  std::vector<std::pair<Coding, Activations>> quantized;
 
   const Activations& for_weight(const Matrix& weight) const {
-    return weight.shape.format == WeightFormat::kFP8Block ? fp8 : bf16;
+    for (const auto& [coding, rows] : quantized) {
+      if (coding == Coding::of(weight.shape)) return rows;
+    }
+    return bf16;
   }
 };
 
-// Room for quantised rows.
-Activations take_fp8_rows(Scratch::Scope& scope, int rows, int width);
+Activations take_quantized_rows(Scratch::Scope& scope, int rows, int width);
 
-// Normalises and quantises `rows` as `weights` need (null ones are skipped), in at most one kernel.
-// It also sets `cleared` to zero, for a later kernel to count in.
+// Normalises and quantises `rows` as `weights` need (null ones are skipped), in a kernel for each
+// coding. It also sets `cleared` to zero, for a later kernel to count in.
 Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
                  std::span<const Matrix* const> weights, std::span<int32_t> cleared = {});
 

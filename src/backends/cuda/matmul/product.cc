@@ -21,9 +21,25 @@ int expected_tiles(const Product& product, TileShape tile) {
          column_tiles(product.weight, tile.half);
 }
 
+// Each tile expands its weights anew, which costs about as much as multiplying 24 rows.
+TileShape choose_expanded_tile(const Queue& queue, const Product& product) {
+  const auto cost = [&](int rows) {
+    if (expanded_shared_bytes(product.weight, rows) > queue.max_shared_bytes()) return INT64_MAX;
+    // Experts' shares of the rows vary, and a tile should hold most of them whole.
+    const int share =
+        product.expert_count > 1 ? 3 * product.rows / (2 * product.expert_count) + 1 : 0;
+    const int64_t turns =
+        share > 0 ? ceil_div(share, rows)
+                  : ceil_div(expected_tiles(product, {rows, kExpandedHalf}), queue.sm_count());
+    return turns * (24 + rows);
+  };
+  return {std::ranges::min({8, 16, 32, 64}, {}, cost), kExpandedHalf};
+}
+
 }  // namespace
 
 TileShape choose_tile(const Queue& queue, const Product& product) {
+  if (product.weight.expanded) return choose_expanded_tile(queue, product);
   if (!queue.hopper()) return kPortableTile;
   const auto cycles = [&](const Candidate& candidate) {
     return int64_t{ceil_div(expected_tiles(product, candidate.tile), queue.sm_count())} *
@@ -42,7 +58,9 @@ void multiply(Queue& queue, const Product& product, TileShape tile) {
   const int row_tiles =
       ceil_div(product.rows, tile.rows) + std::min(product.expert_count, product.rows);
   const int tiles = row_tiles * column_tiles(product.weight, tile.half);
-  if (queue.hopper()) {
+  if (product.weight.expanded) {
+    multiply_expanded(queue, product, tile, tiles);
+  } else if (queue.hopper()) {
     multiply_hopper(queue, product, tile, tiles);
   } else {
     multiply_portable(queue, product, tiles);

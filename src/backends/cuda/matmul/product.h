@@ -2,7 +2,8 @@
 //
 // Every product kernel sums in one order: a partial sum for each 128-byte block of K, then
 // sum = fma(partial, activation scale · weight scale, sum) over the blocks from first to last. So
-// the tile may be chosen from the number of rows without changing a bit.
+// the tile may be chosen from the number of rows without changing a bit. INT8 sums are integers. A
+// row's scale comes last.
 #pragma once
 
 #include "backends/cuda/matmul/operands.h"
@@ -55,9 +56,12 @@ PLAIT_HOST_DEVICE inline int column_tiles(const PackedMatrix& weight, int half) 
   return ceil_div(weight.rows, weight.gated ? half : 2 * half);
 }
 
-// The two kernels behind `multiply`, given a bound on the number of tiles.
+// The kernels behind `multiply`, given a bound on the number of tiles.
 inline constexpr TileShape kPortableTile{64, 32};
 void multiply_portable(Queue& queue, const Product& product, int tiles);
 void multiply_hopper(Queue& queue, const Product& product, TileShape tile, int tiles);
+inline constexpr int kExpandedHalf = 64;
+void multiply_expanded(Queue& queue, const Product& product, TileShape tile, int tiles);
+size_t expanded_shared_bytes(const PackedMatrix& weight, int rows);
 
 }  // namespace plait::cuda

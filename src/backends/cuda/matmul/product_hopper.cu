@@ -1,6 +1,7 @@
 // The tiled product on Hopper: persistent blocks in which one warpgroup fetches, and one for every
 // 64 rows multiplies. The same kernel serves a matrix and a bank of experts.
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/matmul/epilogue.cuh"
 #include "backends/cuda/matmul/producer.cuh"
@@ -20,10 +21,85 @@ struct Block {
   float2 second;
 };
 
-template <bool kFp8, typename S>
+// Integer sums have no order to keep, so they stay in the tensor cores' accumulators, and a block
+// is started before the one before it has ended.
+template <int kHalf, typename Acquire, typename Release>
+__device__ __forceinline__ void sum_integers(int blocks, Acquire acquire, Release release,
+                                             Accumulators<kHalf>& acc) {
+  constexpr int kParts = kHalf == 128 ? 2 : 1;
+  constexpr int kCount = kHalf / kParts;
+  int sums[kParts][kCount] = {};
+  const auto start = [&] {
+    const Block block = acquire();
+    wgmma_begin();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      start_block<true, true>(sums[part], block.x, block.weights + part * kHalf * kBlockBytes);
+    }
+    wgmma_commit();
+    return block;
+  };
+#pragma unroll
+  for (auto& part : sums) pin_registers(part);
+  Block running = start();
+#pragma unroll 1
+  for (int left = blocks - 1; left > 0; --left) {
+    const Block next = start();
+    wgmma_wait<1>();
+    release(running);
+    running = next;
+  }
+  wgmma_wait<0>();
+#pragma unroll
+  for (auto& part : sums) pin_registers(part);
+  release(running);
+#pragma unroll
+  for (int i = 0; i < kHalf; ++i) acc.sums[i] = __int_as_float(sums[i / kCount][i % kCount]);
+}
+
+template <bool kFp8, int kHalf, typename Acquire, typename Release>
+__device__ __forceinline__ void sum_floats(int blocks, Acquire acquire, Release release,
+                                           Accumulators<kHalf>& acc) {
+  float partials[kHalf < 64 ? kHalf : 64] = {};
+  const auto add_both = [&](const auto& sums, const Block& block) {
+    acc.template add<0, 0>(sums, block.first.x, block.first.y);
+    acc.template add<1, kHalf / 2>(sums, block.second.x, block.second.y);
+  };
+  int left = blocks;
+  if constexpr (kHalf == 32) {  // So small a product is all latency: two blocks share it.
+    float others[kHalf] = {};
+#pragma unroll 1
+    for (; left >= 2; left -= 2) {
+      const Block one = acquire();
+      const Block two = acquire();
+      multiply_two_blocks<kFp8>(partials, one.x, one.weights, others, two.x, two.weights);
+      release(one);
+      release(two);
+      add_both(partials, one);
+      add_both(others, two);
+    }
+  }
+#pragma unroll 1
+  for (; left > 0; --left) {
+    const Block block = acquire();
+    multiply_block<kFp8>(partials, block.x, block.weights);
+    if constexpr (kHalf == 128) {
+      acc.template add<0, 0>(partials, block.first.x, block.first.y);
+      multiply_block<kFp8>(partials, block.x, block.weights + kHalf * kBlockBytes);
+      release(block);
+      acc.template add<1, 0>(partials, block.second.x, block.second.y);
+    } else {
+      release(block);
+      add_both(partials, block);
+    }
+  }
+}
+
+template <Operand kOperand, typename S>
 __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& schedule,
                                         typename S::Shared& shared) {
   constexpr int kHalf = S::kHalf;
+  constexpr bool kFp8 = kOperand == Operand::kFP8;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0) - 4;
   const int lane = threadIdx.x % kWarpSize;
   const int group_row = warp / 4 * 64;
@@ -60,38 +136,14 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
     }
     const Corner corner = corner_of(tile, warp * 16);
     Accumulators<kHalf> acc;
-    float partials[kHalf < 64 ? kHalf : 64] = {};
-    const auto add_both = [&](const auto& sums, const Block& block) {
-      acc.template add<0, 0>(sums, block.first.x, block.first.y);
-      acc.template add<1, kHalf / 2>(sums, block.second.x, block.second.y);
-    };
-    int left = p.weight.blocks;
-    if constexpr (kHalf == 32) {  // So small a product is all latency: two blocks share it.
-      float others[kHalf] = {};
-#pragma unroll 1
-      for (; left >= 2; left -= 2) {
-        const Block one = acquire();
-        const Block two = acquire();
-        multiply_two_blocks<kFp8>(partials, one.x, one.weights, others, two.x, two.weights);
-        release(one);
-        release(two);
-        add_both(partials, one);
-        add_both(others, two);
-      }
-    }
-#pragma unroll 1
-    for (; left > 0; --left) {
-      const Block block = acquire();
-      multiply_block<kFp8>(partials, block.x, block.weights);
-      if constexpr (kHalf == 128) {
-        acc.template add<0, 0>(partials, block.first.x, block.first.y);
-        multiply_block<kFp8>(partials, block.x, block.weights + kHalf * kBlockBytes);
-        release(block);
-        acc.template add<1, 0>(partials, block.second.x, block.second.y);
-      } else {
-        release(block);
-        add_both(partials, block);
-      }
+    if constexpr (kOperand == Operand::kInt8) {
+      sum_integers(p.weight.blocks, acquire, release, acc);
+      scale_rows<true>(p, tile, corner, acc);
+    } else {
+      sum_floats<kFp8>(p.weight.blocks, acquire, release, acc);
+      // The tile is looked up again, since the loop has no register to spare for it.
+      if (kFp8 && p.weight.row_scales != nullptr)
+        scale_rows<false>(p, schedule.at(index), corner, acc);
     }
     store_tile(p, corner, acc);
   }
@@ -99,14 +151,15 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
 
 #endif
 
-template <bool kFp8, typename S>
+template <Operand kOperand, typename S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     product_kernel(const __grid_constant__ Product p) {
 #if PLAIT_HOPPER
+  using Fetcher = Producer<kOperand == Operand::kFP8, S>;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
   if (threadIdx.x < S::kStages) {
-    barrier_init(shared_address(&shared.full[threadIdx.x]), Producer<kFp8, S>::arrivals(p));
+    barrier_init(shared_address(&shared.full[threadIdx.x]), Fetcher::arrivals(p));
     barrier_init(shared_address(&shared.empty[threadIdx.x]), 4 * S::kConsumers);
     fence_async_proxy();
   }
@@ -117,17 +170,19 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   constexpr bool kShiftRegisters = S::kRows == 128 && S::kHalf == 128;
   if (threadIdx.x < kWarpgroupSize) {
     if constexpr (kShiftRegisters) shrink_registers<56>();
-    Producer<kFp8, S>(p, schedule, shared).run();
+    Fetcher(p, schedule, shared).run();
   } else {
     if constexpr (kShiftRegisters) grow_registers<224>();
-    consume<kFp8, S>(p, schedule, shared);
+    consume<kOperand, S>(p, schedule, shared);
   }
 #endif
 }
 
 template <typename S>
 void launch(Queue& queue, const Product& product, int tiles) {
-  queue.launch(product.weight.fp8 ? product_kernel<true, S> : product_kernel<false, S>,
+  constexpr std::array kKernels{product_kernel<Operand::kBF16, S>, product_kernel<Operand::kFP8, S>,
+                                product_kernel<Operand::kInt8, S>};
+  queue.launch(kKernels.at(static_cast<size_t>(product.weight.input.type)),
                {.grid = dim3(std::min(tiles, queue.sm_count())),
                 .threads = S::kThreads,
                 .shared_bytes = sizeof(typename S::Shared)},

@@ -1,6 +1,7 @@
 // The tiled product on mma.sync, for compute capability 8.0 and up. Not all of those have FP8
 // tensor cores, so FP8 operands are widened to F16, which is exact.
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/matmul/epilogue.cuh"
 
@@ -38,12 +39,26 @@ __device__ __forceinline__ void mma_f16(float (&d)[4], const uint32_t (&a)[4], u
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// `d` holds the bits of integers.
+__device__ __forceinline__ void mma_int8(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+  int sums[4];
+  memcpy(sums, d, sizeof(sums));
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  memcpy(d, sums, sizeof(sums));
+}
+
 // 16 rows by 8, over 32 bytes. Both operands take their elements along K in the same order.
-template <bool kFp8>
+template <Operand kOperand>
 __device__ __forceinline__ void multiply_bytes(float* sums, const uint32_t (&a)[4], uint32_t b0,
                                                uint32_t b1) {
   float d[4] = {sums[0], sums[1], sums[2], sums[3]};
-  if constexpr (kFp8) {
+  if constexpr (kOperand == Operand::kInt8) {
+    mma_int8(d, a, b0, b1);
+  } else if constexpr (kOperand == Operand::kFP8) {
 #pragma unroll
     for (int shift = 0; shift <= 8; shift += 8) {
       const uint32_t wide[4] = {widen(a[0] >> shift), widen(a[1] >> shift), widen(a[2] >> shift),
@@ -57,12 +72,14 @@ __device__ __forceinline__ void multiply_bytes(float* sums, const uint32_t (&a)[
   for (int i = 0; i < 4; ++i) sums[i] = d[i];
 }
 
-template <bool kFp8>
+template <Operand kOperand>
 __device__ __forceinline__ void multiply_stage(const Shared::Stage& stage,
                                                Accumulators<kHalf>& acc) {
   const int lane = threadIdx.x % kWarpSize;
   const int first_row = threadIdx.x / kWarpSize * 16;
+  constexpr bool kFp8 = kOperand == Operand::kFP8;
   float partials[kHalf] = {};
+  float* sums = kOperand == Operand::kInt8 ? acc.sums : partials;
 #pragma unroll
   for (int byte = 0; byte < kBlockBytes; byte += 32) {
     uint32_t a[4];
@@ -73,10 +90,11 @@ __device__ __forceinline__ void multiply_stage(const Shared::Stage& stage,
       uint32_t b[4];
       load_matrices(b, shared_address(stage.weights) +
                            swizzle(row + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16));
-      multiply_bytes<kFp8>(partials + row / 2, a, b[0], b[1]);
-      multiply_bytes<kFp8>(partials + row / 2 + 4, a, b[2], b[3]);
+      multiply_bytes<kOperand>(sums + row / 2, a, b[0], b[1]);
+      multiply_bytes<kOperand>(sums + row / 2 + 4, a, b[2], b[3]);
     }
   }
+  if (kOperand == Operand::kInt8) return;
   constexpr float kWidened = 256.0F * 256.0F;
   const float upper = kFp8 ? stage.x_scales[first_row + lane / 4] * kWidened : 1;
   const float lower = kFp8 ? stage.x_scales[first_row + lane / 4 + 8] * kWidened : 1;
@@ -86,9 +104,10 @@ __device__ __forceinline__ void multiply_stage(const Shared::Stage& stage,
   acc.add<1, kHalf / 2>(partials, upper * second, lower * second);
 }
 
-template <bool kFp8>
+template <Operand kOperand>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     product_kernel(const __grid_constant__ Product p) {
+  constexpr bool kFp8 = kOperand == Operand::kFP8;
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   wait_for_previous();
@@ -143,16 +162,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       if (block + kStages - 1 < p.weight.blocks) fetch(block + kStages - 1);
       commit_copies();
       if (block >= 0 && first_row < tile.rows)
-        multiply_stage<kFp8>(shared.stages[block % kStages], acc);
+        multiply_stage<kOperand>(shared.stages[block % kStages], acc);
     }
-    store_tile(p, corner_of(tile, first_row), acc);
+    const Corner corner = corner_of(tile, first_row);
+    if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr) {
+      scale_rows<kOperand == Operand::kInt8>(p, tile, corner, acc);
+    }
+    store_tile(p, corner, acc);
   }
 }
 
 }  // namespace
 
 void multiply_portable(Queue& queue, const Product& product, int tiles) {
-  queue.launch(product.weight.fp8 ? product_kernel<true> : product_kernel<false>,
+  constexpr std::array kKernels{product_kernel<Operand::kBF16>, product_kernel<Operand::kFP8>,
+                                product_kernel<Operand::kInt8>};
+  queue.launch(kKernels.at(static_cast<size_t>(product.weight.input.type)),
                {.grid = dim3(std::min(tiles, kBlocksPerSm * queue.sm_count())),
                 .threads = kThreads,
                 .shared_bytes = sizeof(Shared)},

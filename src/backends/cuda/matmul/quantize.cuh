@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "backends/cuda/ptx/common.cuh"
+#include "backends/cuda/weights/packed.h"
 #include "ops/linear.h"
 
 namespace plait::cuda {
@@ -19,6 +20,22 @@ __device__ __forceinline__ uint2 pack_e4m3(const float (&values)[8], float facto
   return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
 }
 
+// clamp(round(values · factor) + zero)
+__device__ __forceinline__ uint2 pack_int8(const float (&values)[8], float factor, int zero) {
+  uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 6; i >= 0; i -= 2) {
+    // The first clamp keeps the sum from overflowing.
+    const auto round = [&](float value) {
+      return __float2int_rn(fminf(fmaxf(value * factor, -512), 512)) + zero;
+    };
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(words[i / 4])
+        : "r"(round(values[i + 1])), "r"(round(values[i])));
+  }
+  return {words[0], words[1]};
+}
+
 __device__ __forceinline__ float largest_magnitude(const float (&values)[8], float largest = 0) {
 #pragma unroll
   for (const float value : values) largest = fmaxf(largest, fabsf(value));
@@ -27,10 +44,11 @@ __device__ __forceinline__ float largest_magnitude(const float (&values)[8], flo
 
 // The next two round as divisions do. Their arguments are far from the ends of the range, so one
 // correction step is enough, and no branch holds up a kernel whose latency counts.
+template <int kTop = static_cast<int>(kE4M3Max)>
 __device__ __forceinline__ float activation_scale(float largest) {
   const float range = fmaxf(largest, kMinActivationRange);
-  const float guess = range * (1 / kE4M3Max);
-  return fmaf(fmaf(-kE4M3Max, guess, range), 1 / kE4M3Max, guess);
+  const float guess = range * (1.0F / kTop);
+  return fmaf(fmaf(-kTop, guess, range), 1.0F / kTop, guess);
 }
 
 __device__ __forceinline__ float inverse_scale(float scale) {
@@ -54,6 +72,19 @@ __device__ __forceinline__ Quantized quantize_groups(uint4 bf16) {
   const uint32_t of_upper = __reduce_max_sync(kAllLanes, upper ? own : 0);
   const float scale = activation_scale(__uint_as_float(upper ? of_upper : of_lower));
   return {pack_e4m3(values, inverse_scale(scale)), scale};
+}
+
+// `largest` is the whole row's greatest magnitude.
+__device__ __forceinline__ Quantized quantize_by_row(uint4 bf16, float largest,
+                                                     const Coding& coding) {
+  float values[8];
+  unpack_bf16(bf16, values);
+  const bool integers = coding.type == Operand::kInt8;
+  const float scale = coding.scale != 0 ? coding.scale
+                      : integers        ? activation_scale<127>(largest)
+                                        : activation_scale(largest);
+  const float factor = __frcp_rn(scale);
+  return {integers ? pack_int8(values, factor, coding.zero) : pack_e4m3(values, factor), scale};
 }
 
 }  // namespace plait::cuda

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "backends/cuda/matmul/operands.h"
-#include "backends/cuda/ptx/common.cuh"
+#include "backends/cuda/matmul/quantize.cuh"
 
 namespace plait::cuda {
 
@@ -26,21 +26,34 @@ class RowReader {
   // `sums` is shared memory for a float per span. All threads of the block must come here.
   template <typename Sink>
   __device__ void read(float* sums, Sink sink) {
-    if (normed()) {
-      for_each_span(true, false,
-                    [&](int span, int held) { sum_squares(values_[held], sums + span); });
-      __syncthreads();
-    }
-    int factor_row = -1;
-    float factor = 0;
-    for_each_span(!normed() || has(kHeld), normed(), [&](int span, int held) {
-      const Place place = place_of(span);
-      if (normed() && place.row != factor_row) {
-        factor_row = place.row;
-        factor = norm_factor(sums + place.row * spans_);
-      }
-      sink(place.row, place.col,
-           normed() ? scale(values_[held], factor, weights_[held]) : values_[held]);
+    sum_all_squares(sums);
+    finish_spans(sums, !normed() || has(kHeld), normed(),
+                 [&](int, Place place, uint4 values) { sink(place.row, place.col, values); });
+  }
+
+  // The same, but the sink also gets the row's greatest magnitude, and `sums` has two floats a
+  // span.
+  template <typename Sink>
+  __device__ void read_with_ranges(float* sums, Sink sink) {
+    const int lane = threadIdx.x % kWarpSize;
+    auto* ranges = reinterpret_cast<uint32_t*>(sums + total_);
+    const bool rereads = has(kHeld);
+    sum_all_squares(sums);
+    finish_spans(sums, !normed() || rereads, normed(), [&](int held, Place place, uint4 packed) {
+      float values[8];
+      unpack_bf16(values_[held] = packed, values);
+      const uint32_t range =
+          __reduce_max_sync(kAllLanes, __float_as_uint(largest_magnitude(values)));
+      if (lane == 0) ranges[place.row * spans_ + place.col / kSpanElements] = range;
+    });
+    __syncthreads();
+    if (rereads && normed()) load_weights(0);
+    finish_spans(sums, rereads, rereads && normed(), [&](int, Place place, uint4 values) {
+      uint32_t range = 0;
+#pragma unroll 1
+      for (int span = lane; span < spans_; span += kWarpSize)
+        range = max(range, ranges[place.row * spans_ + span]);
+      sink(place.row, place.col, values, __uint_as_float(__reduce_max_sync(kAllLanes, range)));
     });
   }
 
@@ -95,6 +108,27 @@ class RowReader {
         if (has(first + i)) visit(span_of(first + i), i);
       }
     }
+  }
+
+  __device__ void sum_all_squares(float* sums) {
+    if (!normed()) return;
+    for_each_span(true, false,
+                  [&](int span, int held) { sum_squares(values_[held], sums + span); });
+    __syncthreads();
+  }
+
+  template <typename Visit>
+  __device__ void finish_spans(const float* sums, bool loads, bool norms, Visit visit) {
+    int factor_row = -1;
+    float factor = 0;
+    for_each_span(loads, norms, [&](int span, int held) {
+      const Place place = place_of(span);
+      if (norms && place.row != factor_row) {
+        factor_row = place.row;
+        factor = norm_factor(sums + place.row * spans_);
+      }
+      visit(held, place, norms ? scale(values_[held], factor, weights_[held]) : values_[held]);
+    });
   }
 
   __device__ static void sum_squares(uint4 packed, float* to) {

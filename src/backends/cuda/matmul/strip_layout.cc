@@ -8,12 +8,18 @@ namespace {
 
 std::optional<StripLayout> fit_within(const StripLayout::Work& work, int depth, int limit_bytes) {
   constexpr int kFloatBytes = sizeof(float);
-  StripLayout layout{.octets = ceil_div(work.blocks, 8)};
+  StripLayout layout{.used_blocks = work.blocks, .octets = ceil_div(work.blocks, 8)};
   layout.octets_inverse = 0x7fffffffU / layout.octets + 1;
-  const int scale_bytes = work.fp8 ? kFloatBytes * layout.blocks() : 0;
+  const PackedMatrix& weight = work.weight;
+  layout.line_bytes = weight.expanded
+                          ? round_up(work.blocks, 2) * 2 * weight.pieces.cols() + kInputPadBytes
+                          : layout.octets * StripLayout::kOctetBytes;
+  const int scale_bytes = weight.input.bytes() || weight.pieces.format == WeightFormat::kFP8Block
+                              ? kFloatBytes * layout.blocks()
+                              : 0;
   layout.depth = std::min(depth, ceil_div(work.strips * layout.octets, 2));
-  layout.operands = layout.depth * StripLayout::kSlotBytes;
-  layout.control = layout.operands + work.lines * layout.octets * StripLayout::kOctetBytes;
+  layout.operands = layout.depth * StripLayout::kSlotPieces * weight.pieces.bytes;
+  layout.control = layout.operands + work.lines * layout.line_bytes;
   layout.line_scales = layout.control + static_cast<int>(sizeof(StripLayout::Control));
   layout.weight_scales = layout.line_scales + work.lines * scale_bytes;
   layout.partials = layout.weight_scales + work.strips * scale_bytes;

@@ -8,7 +8,6 @@
 
 namespace plait::cuda {
 
-inline constexpr int kStripRows = 16;
 inline constexpr int kStripWarps = 8;
 inline constexpr int kStripThreads = 32 * kStripWarps;
 
@@ -20,7 +19,7 @@ PLAIT_HOST_DEVICE inline int strip_count(int rows) {
 // The ring of weights comes first, then what the offsets name.
 struct StripLayout {
   static constexpr int kOctetBytes = 8 * kBlockBytes;
-  static constexpr int kSlotBytes = 2 * kStripRows * kOctetBytes;
+  static constexpr int kSlotPieces = 16;
   static constexpr int kMaxDepth = 3;
 
   struct Control {
@@ -31,8 +30,8 @@ struct StripLayout {
   };
 
   struct Work {
+    const PackedMatrix& weight;
     int blocks = 0;  // Along K.
-    bool fp8 = false;
     int strips = 0;
     int together = 1;  // Strips that must share a round: 2 for gate and up.
     int lines = 1;
@@ -54,6 +53,8 @@ struct StripLayout {
   // Padded, so that the rows of partial sums start in different banks.
   PLAIT_HOST_DEVICE int row_floats() const { return blocks() + 4; }
 
+  int used_blocks = 0;
+  int line_bytes = 0;  // For expanded weights, whose lines are plain rows.
   int octets = 0;
   uint32_t octets_inverse = 0;  // ⌈2³¹ / octets⌉
   int depth = 0;

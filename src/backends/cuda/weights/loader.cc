@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "backends/cuda/weights/pack.h"
+#include "backends/cuda/weights/scales.h"
 #include "base/error.h"
 
 namespace plait::cuda {
@@ -40,41 +40,44 @@ void concatenate(std::byte* to, std::span<const Bytes> pieces, size_t bytes) {
   copy_share(to, pieces, 0, share);
 }
 
-std::vector<float> scales_of(const MatrixSource& source) {
-  const MatrixShape& shape = source.shape;
-  const size_t blocks = ceil_div(shape.cols, kScaleBlock);
-  const size_t count = blocks * shape.sections() * ceil_div(shape.section_rows(), kScaleBlock);
-  std::vector<float> scales;
-  if (source.dummy) scales.assign(count, source.dummy->limit / kE4M3Max);
-  for (const MatrixPart& part : source.parts) {
-    for (size_t i = 0; i < blocks * ceil_div(part.rows, kScaleBlock); ++i) {
-      scales.push_back(load_as_float(part.scales, part.scale_dtype, i));
-    }
+// One plane of a part.
+struct Array {
+  const void* data;
+  DType dtype;
+  size_t row_bytes;
+};
+
+Array array_of(const MatrixShape& shape, const MatrixPart& part, Plane plane) {
+  if (plane == Plane::kElements) {
+    return {part.data, part.dtype,
+            shape.cols * size_of(part.dtype) / (bits_of(shape.format) == 4 ? 2 : 1)};
   }
-  PLAIT_CHECK(scales.size() == count);
-  return scales;
+  const size_t groups = ceil_div(shape.cols, shape.scale_cols());
+  if (plane == Plane::kZeros) return {part.zeros, DType::kU8, groups};
+  return {part.scales, part.scale_dtype, groups * size_of(part.scale_dtype)};
 }
 
 }  // namespace
 
 Matrix MatrixLoader::load(const MatrixSource& source) {
   const MatrixShape& shape = source.shape;
-  PLAIT_CHECK(shape.cols % 8 == 0);
+  const bool nibbles = bits_of(shape.format) == 4;
+  PLAIT_CHECK(shape.cols % (nibbles ? kStepCols : 8) == 0);
   Matrix matrix{.shape = shape};
   const size_t bytes = PackedMatrix::of(matrix).section_bytes() * shape.sections();
   matrix.elements = device_.allocate(bytes);
   device_.fill(matrix.elements.get(), 0, bytes);
-  if (shape.format == WeightFormat::kFP8Block) {
-    const std::vector<float> scales = scales_of(source);
+  if (const std::vector<float> scales = gather_scales(source); !scales.empty()) {
     matrix.scales = device_.upload(scales.data(), scales.size() * sizeof(float));
   }
-  if (source.dummy) {
-    pack_dummy_rows(queue_, PackedMatrix::of(matrix),
-                    {.count = int64_t{shape.count} * shape.rows, .cols = shape.cols},
-                    *source.dummy);
-  } else {
-    load_parts(source, matrix);
-  }
+  const auto load_plane = [&](Plane plane) {
+    source.dummy ? pack_dummy_rows(queue_, matrix, plane, *source.dummy)
+                 : load_parts(source, matrix, plane);
+  };
+  load_plane(Plane::kElements);
+  if (nibbles) load_plane(Plane::kScales);
+  if (shape.zeros) load_plane(Plane::kZeros);
+  if (PackedMatrix::of(matrix).row_offsets != nullptr) sum_rows(queue_, matrix);
   return matrix;
 }
 
@@ -88,16 +91,15 @@ MatrixLoader::Stage& MatrixLoader::free_stage() {
   return stage;
 }
 
-void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix) {
-  RowRange rows{.cols = source.shape.cols};
+void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix, Plane plane) {
+  RowRange rows;
   std::vector<Bytes> pieces;
-  DType dtype = DType::kBF16;
+  Array array{};
   const auto flush = [&] {
     if (rows.count == 0) return;
     Stage& stage = free_stage();
-    concatenate(static_cast<std::byte*>(stage.memory.get()), pieces,
-                rows.count * rows.cols * size_of(dtype));
-    pack_rows(queue_, PackedMatrix::of(matrix), rows, stage.memory.get(), dtype);
+    concatenate(static_cast<std::byte*>(stage.memory.get()), pieces, rows.count * array.row_bytes);
+    pack_rows(queue_, matrix, plane, rows, stage.memory.get(), array.dtype);
     stage.packed->record();
     rows.first += rows.count;
     rows.count = 0;
@@ -105,13 +107,14 @@ void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix) 
   };
 
   for (const MatrixPart& part : source.parts) {
-    if (part.dtype != dtype) flush();
-    dtype = part.dtype;
-    const size_t row_bytes = rows.cols * size_of(dtype);
+    const Array next = array_of(source.shape, part, plane);
+    if (next.dtype != array.dtype) flush();
+    array = next;
+    const size_t row_bytes = array.row_bytes;
     const auto stage_rows = static_cast<int64_t>(kStageBytes / row_bytes);
     for (int64_t done = 0; done < part.rows;) {
       const int64_t count = std::min(part.rows - done, stage_rows - rows.count);
-      pieces.emplace_back(static_cast<const std::byte*>(part.data) + done * row_bytes,
+      pieces.emplace_back(static_cast<const std::byte*>(array.data) + done * row_bytes,
                           count * row_bytes);
       done += count;
       rows.count += count;

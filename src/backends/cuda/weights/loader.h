@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "backends/cuda/queue.h"
-#include "ops/weights.h"
+#include "backends/cuda/weights/pack.h"
 
 namespace plait::cuda {
 
@@ -22,7 +22,7 @@ class MatrixLoader {
   };
 
   Stage& free_stage();
-  void load_parts(const MatrixSource& source, const Matrix& matrix);
+  void load_parts(const MatrixSource& source, const Matrix& matrix, Plane plane);
 
   Queue& queue_;
   Device& device_;
