@@ -53,10 +53,10 @@ void add_cases(Suite& suite) {
     std::string name;
     Load load;
   };
-  const std::vector<Model> models = {{"35B", {16, 2, 256, true}},
-                                     {"27B", {24, 4, 256, true}},
-                                     {"0.8B", {8, 2, 256, true}},
-                                     {"32x128", {32, 8, 128, false}}};
+  const std::vector<Model> models = {
+      {"35B", {16, 2, 256, true}},     {"35B-fp8", {16, 2, 256, true, DType::kF8E4M3}},
+      {"27B", {24, 4, 256, true}},     {"0.8B", {8, 2, 256, true}},
+      {"32x128", {32, 8, 128, false}}, {"32x128-fp8", {32, 8, 128, false, DType::kF8E4M3}}};
   const std::vector<Work> works = {
       {"decode/1x1152", {.min_start = 1152, .max_start = 1152}},
       {"decode/1x16384", {.min_start = 16384, .max_start = 16384}},
@@ -65,7 +65,13 @@ void add_cases(Suite& suite) {
       {"decode/256x640", {.seqs = 256, .min_start = 512, .max_start = 768}},
       {"prompt/1x1024", {.prompt = true, .rows = 1024}},
       {"prompt/16x512", {.prompt = true, .seqs = 16, .rows = 512}},
-      {"prompt/1x8192", {.prompt = true, .rows = 8192}}};
+      {"prompt/1x8192", {.prompt = true, .rows = 8192}},
+      {"prompt/8192-after-100032",
+       {.prompt = true, .rows = 8192, .min_start = 100032, .max_start = 100032}},
+      {"prompt/200-after-100032",
+       {.prompt = true, .rows = 200, .min_start = 100032, .max_start = 100032}},
+      {"prompt/264-after-100032",
+       {.prompt = true, .rows = 264, .min_start = 100032, .max_start = 100032}}};
   for (const Model& model : models) {
     for (const Work& work : works) {
       suite.add("attention/" + model.name + "/" + work.name,

@@ -15,9 +15,9 @@ void time_gated_delta(Case& c, const GatedDeltaShape& shape, const Load& load) {
   const int width = shape.value_heads * shape.value_dim;
   const double matrix_elements = 1.0 * width * shape.key_dim;
   // A prompt writes its matrices once. Generation reads them, and need not write them every time.
-  const Cost cost{
-      .bytes = load.seqs * matrix_elements * sizeof(float) + 2.0 * rows * (channels + 2 * width),
-      .flops = 6.0 * rows * matrix_elements};
+  const Cost cost{.bytes = load.seqs * matrix_elements * size_of(shape.state_dtype) +
+                           2.0 * rows * (channels + 2 * width),
+                  .flops = 6.0 * rows * matrix_elements};
 
   const int copies = Case::cold_copies(cost.bytes);
   std::vector<StateDecl> decls;
@@ -54,8 +54,10 @@ void add_cases(Suite& suite) {
     std::string name;
     Load load;
   };
-  const std::vector<Model> models = {
-      {"35B", {16, 32, 128, 128}}, {"27B", {16, 48, 128, 128}}, {"0.8B", {16, 16, 128, 128}}};
+  const std::vector<Model> models = {{"35B", {16, 32, 128, 128}},
+                                     {"35B-f16", {16, 32, 128, 128, DType::kF16}},
+                                     {"27B", {16, 48, 128, 128}},
+                                     {"0.8B", {16, 16, 128, 128}}};
   // One position in eight writes the matrices, and the others log their update.
   const std::vector<Work> works = {
       {"decode/1-logging", {.min_start = 1028, .max_start = 1028}},

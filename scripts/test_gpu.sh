@@ -42,6 +42,7 @@ sanitize() {
 race_cases=(
   linear.fp8_k576_n400_gated linear.bf16_k200_n576_accumulate_bias norm_linear.fp8_and_bf16
   moe.fp8_shared attention.dim256_group6_gated gated_delta.key128_value128 sample.vocabulary257
+  attention.fp8_dim256_group3_exact_keys
   score.vocabulary257 steer.vocabulary257 filter.vocabulary2003 begin_step.sequences_9
 )
 
@@ -50,7 +51,7 @@ for stage in "$@"; do
     ops) run_sharded "$bin/conformance_test" --gtest_filter='cuda*' ;;
     bits) run_sharded "$bin/engine_test" --gtest_filter='*/cuda_*:*/portable_*' ;;
     parity)
-      "$python" -m pytest -q "$root"/tests/e2e/test_parity{,_quantised}.py \
+      "$python" -m pytest -q "$root"/tests/e2e/test_parity{,_quantised,_state}.py \
         --plait "$bin/plait" --device cuda
       ;;
     memcheck) sanitize memcheck 'cuda*-*.large_*' ;;

@@ -32,6 +32,7 @@ class SeededWeights : public WeightSource {
       : seed_(seed), declared_(std::move(declared)) {}
 
   bool has(const std::string&) const override { return false; }
+  Dims dims(const std::string&) const override { return {}; }
 
   WeightRows linear(const std::string& module, int rows, int cols, Precision precision) override {
     const Scheme scheme = declared_.scheme_of(module);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "checkpoint/cache_scales.h"
 #include "checkpoint/layouts/layouts.h"
 #include "checkpoint/weight_source.h"
 
@@ -15,7 +16,7 @@ bool is_skipped(std::string_view name) {
   const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
   return starts("model.visual.") || starts("mtp.") ||  // The vision tower and the draft head.
          ends(".rotary_emb.inv_freq") ||               // Follows from config.json.
-         ends(".k_scale") || ends(".v_scale");         // For an FP8 KV cache.
+         is_cache_scale(name);                         // Only an FP8 KV cache asks for them.
 }
 
 // AutoGPTQ gave every module a bias.
@@ -31,6 +32,7 @@ class StoredWeights : public WeightSource {
       : files_(folder), declared_(std::move(declared)) {}
 
   bool has(const std::string& tensor) const override { return files_.find(tensor) != nullptr; }
+  Dims dims(const std::string& tensor) const override { return files_.find(tensor)->dims; }
 
   WeightRows linear(const std::string& module, int rows, int cols, Precision) override {
     return find_matrix({files_, declared_, module, module + ".weight", rows, cols});

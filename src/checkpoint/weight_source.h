@@ -30,6 +30,8 @@ class WeightSource {
   virtual ~WeightSource() = default;
 
   virtual bool has(const std::string& tensor) const = 0;
+  // Of a tensor that it `has`.
+  virtual Dims dims(const std::string& tensor) const = 0;
   // The matrix [rows, cols] of `module`, in the format that it is stored in.
   virtual WeightRows linear(const std::string& module, int rows, int cols, Precision precision) = 0;
   // The matrices of one tensor [count, rows, cols]. Only for a tensor that it `has`.

@@ -133,6 +133,17 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
               choice(flags.load_format, {{"auto", LoadFormat::kAuto},
                                          {"safetensors", LoadFormat::kAuto},
                                          {"dummy", LoadFormat::kDummy}}));
+  model.value("--kv-cache-dtype", "TYPE", "auto (bfloat16), or fp8 for half the size",
+              choice(flags.state.cache, {{"auto", DType::kBF16},
+                                         {"bfloat16", DType::kBF16},
+                                         {"fp8", DType::kF8E4M3},
+                                         {"fp8_e4m3", DType::kF8E4M3}}));
+  model.value("--mamba-ssm-cache-dtype", "TYPE",
+              "Of recurrent state: auto (float32), bfloat16 or float16",
+              choice(flags.state.recurrent, {{"auto", DType::kF32},
+                                             {"float32", DType::kF32},
+                                             {"bfloat16", DType::kBF16},
+                                             {"float16", DType::kF16}}));
   model.value("--hf-overrides", "JSON", "Merged into config.json", text(flags.hf_overrides));
   model.value("--quantization", "NAME", "fp8 or int8 quantise a BF16 checkpoint at load",
               text(flags.formats.quantization));
@@ -314,7 +325,7 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
   CLI::App app("An inference server for hybrid language models.", "plait");
   app.set_version_flag("--version", "plait " PLAIT_VERSION);
   app.require_subcommand(0, 1);
-  app.get_formatter()->column_width(44);
+  app.get_formatter()->column_width(46);
   app.get_formatter()->right_column_width(100);
   const auto subcommand = [&](const char* name, const char* help) -> CLI::App& {
     CLI::App& added = *app.add_subcommand(name, help);

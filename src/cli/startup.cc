@@ -66,6 +66,7 @@ Startup::Startup(const ModelFlags& flags)
                .format = flags.load_format,
                .config_overrides = flags.hf_overrides,
                .formats = flags.formats,
+               .state = flags.state,
                .threads = flags.threads}) {
   if (flags.load_format == LoadFormat::kDummy) {
     log_warning("The weights are random (--load-format dummy), so answers mean nothing.");

@@ -19,6 +19,7 @@ struct ModelFlags {
   LoadFormat load_format = LoadFormat::kAuto;
   std::string hf_overrides;
   FormatOptions formats;
+  StateTypes state;
 
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 0;  // Of the CPU back end. 0 is every core.

@@ -7,6 +7,7 @@
 
 #include "base/format.h"
 #include "models/layers/layer.h"
+#include "models/state_summary.h"
 
 namespace plait {
 namespace {
@@ -64,7 +65,8 @@ class Decoder : public Model {
     buffers_ = builder.take_buffers();
     state_layout_.emplace(builder.states());
     info_ = {.architecture = std::string(config.family.architecture),
-             .summary = summarize(config, builder.totals()),
+             .summary = summarize(config, builder.totals()) +
+                        summarize_state(config, builder.source(), prefix),
              .hidden = config.hidden,
              .vocabulary = config.vocabulary,
              .max_positions = config.rope.max_positions,

@@ -26,6 +26,8 @@ ModelConfig read_config(const LoadOptions& options) {
         str("There is no {}. Name the folder that holds the model's config.json.", path.string()));
   }
   ModelConfig config = read_model_config(path, options.config_overrides);
+  config.attention.cache_dtype = options.state.cache;
+  config.gated_delta.state_dtype = options.state.recurrent;
   std::string keys;
   for (const std::string& key : config.foreign_keys)
     keys += str("{}{}", keys.empty() ? "" : ", ", key);

@@ -17,12 +17,19 @@ enum class LoadFormat : uint8_t {
   kDummy,  // Seeded random weights in the shapes and formats of the config, and no tensors read.
 };
 
+// What sequences keep between steps.
+struct StateTypes {
+  DType cache = DType::kBF16;     // See AttentionShape.
+  DType recurrent = DType::kF32;  // See GatedDeltaShape.
+};
+
 struct LoadOptions {
   std::filesystem::path folder;
   LoadFormat format = LoadFormat::kAuto;
   uint64_t seed = 0;             // Of dummy weights.
   std::string config_overrides;  // A JSON object merged into config.json, or empty.
   FormatOptions formats;
+  StateTypes state;
   int threads = 0;  // That convert weights. 0 is every core.
 };
 

@@ -85,10 +85,10 @@ OpCost cost_of(const MlpArgs& args) {
 
 OpCost cost_of(const GatedDeltaArgs& args) {
   const GatedDeltaShape& shape = args.shape;
-  const double state_bytes =
-      1.0 * sizeof(float) * shape.value_heads * shape.key_dim * shape.value_dim;
+  const double elements = 1.0 * shape.value_heads * shape.key_dim * shape.value_dim;
+  const double state_bytes = elements * static_cast<double>(size_of(shape.state_dtype));
   // Three products with each matrix: Sᵀk, k·uᵀ and Sᵀq.
-  const double flops_per_row = 3 * 2 * state_bytes / sizeof(float);
+  const double flops_per_row = 3 * 2 * elements;
   return {"gated_delta",
           {.fixed_bytes = (1 + 1.0 / (kDeltaLogEntries + 1)) * state_bytes * args.batch->shape.seqs,
            .activation_bytes = bytes_of(args.qkv) + bytes_of(args.z) + bytes_of(args.out),

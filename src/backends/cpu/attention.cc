@@ -1,5 +1,6 @@
 // Layout    A page holds each KV head's values and then its keys, both as panels (kernels.h), so
-//           the two products of attention run on the kernel of the linear layers.
+//           the two products of attention run on the kernel of the linear layers. An FP8 page
+//           is widened for the task that reads it, and its scales go to the softmax and the output.
 // Work      A prompt task is a few rows of one KV head, over all their pages. A generating row is
 //           split further, into segments of pages, so that one long sequence can fill every core.
 // Order     An online softmax, a page at a time. Segments depend on the row's position alone, and
@@ -27,29 +28,40 @@ int segment_pages(int position) {
   return std::max(kMinSegmentPages, ceil_div(pages_to(position), kMaxSegments));
 }
 
-// One KV head's part of a page.
-struct HeadPage {
-  uint16_t* data;
+// One KV head's part of a page, of BF16 or E4M3 elements.
+template <typename Element>
+struct PageOf {
+  Element* data;
   int dim;
 
   // A panel of outputs from `first` on, with a token for each input. The last may be narrow, and
   // reading past it is harmless because the keys follow.
-  uint16_t* values(int first) const { return data + first * kPageTokens; }
+  Element* values(int first) const { return data + first * kPageTokens; }
   int value_width(int first) const { return std::min(kPanelWidth, dim - first); }
   // A panel of tokens from `first` on.
-  uint16_t* keys(int first) const { return data + (kPageTokens + first) * dim; }
+  Element* keys(int first) const { return data + (kPageTokens + first) * dim; }
 
-  void store(int token, const uint16_t* key, const uint16_t* value) const {
-    uint16_t* panel = keys(token - token % kPanelWidth);
-    for (int i = 0; i < dim; i += 2) {
-      std::copy_n(key + i, 2, panel + panel_index(token % kPanelWidth, i));
-    }
+  // `key` and `value` give the element for each dimension.
+  template <typename Elements>
+  void store(int token, const Elements& key, const Elements& value) const {
+    Element* panel = keys(token - token % kPanelWidth);
+    for (int i = 0; i < dim; ++i) panel[panel_index(token % kPanelWidth, i)] = key[i];
     for (int first = 0; first < dim; first += kPanelWidth) {
       const int width = value_width(first);
       for (int n = 0; n < width; ++n)
         values(first)[panel_index(n, token, width)] = value[first + n];
     }
   }
+};
+
+using HeadPage = PageOf<uint16_t>;
+
+// A head of BF16, as an FP8 cache holds it.
+struct Narrowed {
+  const uint16_t* head;
+  float factor;
+
+  uint8_t operator[](int i) const { return float_to_e4m3(bf16_to_float(head[i]) * factor); }
 };
 
 // The queries of one KV head in consecutive rows, which are of one sequence and one page. Query i
@@ -69,6 +81,7 @@ class Attention {
         kernels_(context.kernels),
         args_(args),
         batch_(*args.batch),
+        fp8_(args.shape.cache_dtype == DType::kF8E4M3),
         kv_heads_(args.shape.kv_heads),
         group_(args.shape.heads / kv_heads_),
         dim_(args.shape.head_dim),
@@ -79,6 +92,7 @@ class Attention {
         q_(scope.take(batch_.shape.rows, args.shape.heads * dim_)),
         floats_(context, scope, dim_ + 2 * args.rope.pairs),
         key_(context, scope, dim_),
+        widened_(context, scope, fp8_ ? 2 * kPageTokens * dim_ : 0),
         tiles_(kernels_, scope, context.pool.threads() * task_queries_, dim_, WeightFormat::kBF16),
         softmax_(context, scope, task_queries_),
         sums_(context, scope, task_queries_ * dim_) {
@@ -99,10 +113,23 @@ class Attention {
   }
 
  private:
-  HeadPage page(int slot, int index, int kv_head) const {
-    auto* data = reinterpret_cast<uint16_t*>(batch_.slots.page(args_.cache, slot, index));
+  template <typename Element>
+  PageOf<Element> page(int slot, int index, int kv_head) const {
+    auto* data = reinterpret_cast<Element*>(batch_.slots.page(args_.cache, slot, index));
     return {data + kv_head * 2 * kPageTokens * dim_, dim_};
   }
+
+  HeadPage page_to_read(int slot, int index, int kv_head, int thread) const {
+    if (!fp8_) return page<uint16_t>(slot, index, kv_head);
+    kernels_.widen_page(page<uint8_t>(slot, index, kv_head).data, 2 * kPageTokens * dim_,
+                        widened_[thread]);
+    return {widened_[thread], dim_};
+  }
+
+  float key_scale(int kv_head) const {
+    return fp8_ && args_.cache_scales != nullptr ? args_.cache_scales[kv_head] : 1;
+  }
+  float value_scale(int kv_head) const { return key_scale(kv_heads_ + kv_head); }
 
   // Rotates a row's queries into `q_`, and stores its keys and values.
   void prepare(int row, int thread) const {
@@ -128,8 +155,16 @@ class Attention {
     }
     for (int h = 0; h < kv_heads_; ++h) {
       rotate(args_.k.row<uint16_t>(row) + h * dim_, args_.k_norm, key_[thread]);
-      page(info.slot, info.position / kPageTokens, h)
-          .store(info.position % kPageTokens, key_[thread], args_.v.row<uint16_t>(row) + h * dim_);
+      const uint16_t* key = key_[thread];
+      const uint16_t* value = args_.v.row<uint16_t>(row) + h * dim_;
+      const int index = info.position / kPageTokens;
+      const int token = info.position % kPageTokens;
+      if (fp8_) {
+        page<uint8_t>(info.slot, index, h)
+            .store(token, Narrowed{key, 1 / key_scale(h)}, Narrowed{value, 1 / value_scale(h)});
+      } else {
+        page<uint16_t>(info.slot, index, h).store(token, key, value);
+      }
     }
   }
 
@@ -187,7 +222,7 @@ class Attention {
     std::fill_n(queries.sums, count * dim_, 0.0F);
     const RowInfo& info = batch_.rows[queries.first_row];
     for (int index = first_page; index < end_page; ++index) {
-      const HeadPage head_page = page(info.slot, index, queries.kv_head);
+      const HeadPage head_page = page_to_read(info.slot, index, queries.kv_head, thread);
       for (int first = 0; first < count; first += kernels_.tile_rows) {
         attend_page(queries, first, tiles.tile(first), head_page,
                     info.position - index * kPageTokens);
@@ -216,8 +251,9 @@ class Attention {
     alignas(64) std::array<std::array<uint16_t, kPageTokens>, kMaxTileRows> weights;
     alignas(64) std::array<std::byte, sizeof(float) * kMaxTileRows * kPageTokens> weight_tile;
     std::array<float, kMaxTileRows> keep;
+    const float scale = args_.scale * key_scale(queries.kv_head);
     for (int r = 0; r < tile.rows; ++r) {
-      keep[r] = kernels_.softmax_page(scores[r].data(), visible(r), args_.scale,
+      keep[r] = kernels_.softmax_page(scores[r].data(), visible(r), scale,
                                       queries.softmax[first + r], weights[r].data());
       kernels_.pack_row(weights[r].data(), kPageTokens, weight_tile.data(), tile.rows, r);
     }
@@ -259,7 +295,8 @@ class Attention {
       }
       const uint16_t* gate =
           args_.shape.gated ? args_.q.row<uint16_t>(row) + head * q_stride_ + dim_ : nullptr;
-      kernels_.narrow(queries.sums + i * dim_, dim_, 1 / queries.softmax[i].total, gate, out);
+      kernels_.narrow(queries.sums + i * dim_, dim_,
+                      value_scale(queries.kv_head) / queries.softmax[i].total, gate, out);
     }
   }
 
@@ -269,6 +306,7 @@ class Attention {
   const Kernels& kernels_;
   const AttentionArgs& args_;
   const Batch& batch_;
+  bool fp8_;
   int kv_heads_;
   int group_;  // Query heads to a KV head.
   int dim_;
@@ -278,6 +316,7 @@ class Attention {
   Tensor q_;
   PerThread<float> floats_;
   PerThread<uint16_t> key_;
+  PerThread<uint16_t> widened_;
   Tiles tiles_;  // A range for each thread.
   PerThread<RunningSoftmax> softmax_;
   PerThread<float> sums_;

@@ -2,6 +2,8 @@
 //           channels, the recurrence and the norm, a block of rows at a time.
 // Order     Prompt rows use the recurrence too. Without matrix units the chunked form saves no
 //           arithmetic, and this way both kinds of row give the same bits.
+//           A 16-bit matrix is widened for a block and rounded after it. A step may end after any
+//           generated row, so each of those is then a block.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -22,18 +24,19 @@ float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::f
 // Up to kBlockRows consecutive rows of a sequence.
 class Block {
  public:
-  Block(const Kernels& kernels, const GatedDeltaArgs& args, const SeqInfo& seq, int first)
+  Block(const Kernels& kernels, const GatedDeltaArgs& args, const SeqInfo& seq, int first, int rows)
       : kernels_(kernels),
         args_(args),
         shape_(args.shape),
         slot_(seq.slot),
         start_(seq.start + first),
         first_row_(seq.first_row + first),
-        rows_(std::min(kBlockRows, seq.rows - first)),
+        rows_(rows),
         snapshot_(args.batch->snapshot_after(first_row_ + rows_ - 1)) {}
 
   static size_t floats(const GatedDeltaShape& shape) {
-    return size_t{kBlockRows} * (2 * shape.key_dim + shape.value_dim);
+    const size_t widened = shape.state_dtype == DType::kF32 ? 0 : shape.key_dim * shape.value_dim;
+    return size_t{kBlockRows} * (2 * shape.key_dim + shape.value_dim) + widened;
   }
 
   void run(int key_head, float* memory) const {
@@ -85,12 +88,21 @@ class Block {
       decay[r] = std::exp(-rate * softplus(a + args_.dt_bias[head]));
       beta[r] = 1 / (1 + std::exp(-b));
     }
-    auto* state = reinterpret_cast<float*>(args_.batch->slots.unit(args_.matrices, slot_, head));
-    if (start_ == 0) std::fill_n(state, shape_.key_dim * dim, 0.0F);
+    std::byte* unit = args_.batch->slots.unit(args_.matrices, slot_, head);
+    const DType dtype = shape_.state_dtype;
+    const int elements = shape_.key_dim * dim;
+    auto* narrow = dtype == DType::kF32 ? nullptr : reinterpret_cast<uint16_t*>(unit);
+    float* state = narrow != nullptr ? v + kBlockRows * dim : reinterpret_cast<float*>(unit);
+    if (start_ == 0) {
+      std::fill_n(state, elements, 0.0F);
+    } else if (narrow != nullptr) {
+      kernels_.widen_state(narrow, dtype, elements, state);
+    }
     kernels_.delta_rule({rows_, shape_.key_dim, dim, q, k, decay.data(), beta.data(), v, state});
+    if (narrow != nullptr) kernels_.narrow_state(state, dtype, elements, narrow);
     if (snapshot_ != kNoSnapshot) {
-      std::memcpy(args_.batch->slots.unit(args_.matrices, snapshot_, head), state,
-                  size_of(shape_.state_dtype) * shape_.key_dim * dim);
+      std::memcpy(args_.batch->slots.unit(args_.matrices, snapshot_, head), unit,
+                  size_of(dtype) * elements);
     }
     for (int r = 0; r < rows_; ++r) {
       kernels_.gated_norm(v + r * dim, args_.z.row<uint16_t>(first_row_ + r) + head * dim, dim,
@@ -129,8 +141,11 @@ void gated_delta(const Context& context, const GatedDeltaArgs& args) {
       if (key_head == 0) std::fill_n(args.out.row<uint16_t>(seq.first_row), args.out.cols, 0);
       return;
     }
-    for (int first = 0; first < seq.rows; first += kBlockRows) {
-      Block(context.kernels, args, seq, first).run(key_head, memory[thread]);
+    const bool generating = seq.first_row < args.batch->shape.generating_rows;
+    const int most = generating && shape.state_dtype != DType::kF32 ? 1 : kBlockRows;
+    for (int first = 0; first < seq.rows; first += most) {
+      Block(context.kernels, args, seq, first, std::min(most, seq.rows - first))
+          .run(key_head, memory[thread]);
     }
   });
 }

@@ -180,6 +180,8 @@ struct Kernels {
 
   // Normalises x in place if there are weights, then rotates it.
   void (*norm_rope)(float* x, int count, Norm norm, const float* cos, const float* sin, int pairs);
+  // E4M3 to BF16, exactly, for whole pages.
+  void (*widen_page)(const uint8_t* page, int count, uint16_t* out);
   // Takes in a page of scores, of which the first `visible` count. Writes kPageTokens unnormalised
   // probabilities, and returns the factor by which the earlier ones shrink.
   float (*softmax_page)(const float* scores, int visible, float scale, RunningSoftmax& softmax,
@@ -193,6 +195,9 @@ struct Kernels {
   // x ← x · scale / sqrt(Σx² + 1e-6)
   void (*unit_norm)(float* x, int count, float scale);
   void (*delta_rule)(const DeltaRows& args);
+  // From and to BF16 or F16, which saturates. Counts are multiples of 8.
+  void (*widen_state)(const uint16_t* state, DType dtype, int count, float* out);
+  void (*narrow_state)(const float* state, DType dtype, int count, uint16_t* out);
   // out = BF16(rms_norm(x) ⊙ SiLU(z))
   void (*gated_norm)(const float* x, const uint16_t* z, int count, Norm norm, uint16_t* out);
 };

@@ -8,11 +8,42 @@
 namespace plait::reference {
 namespace {
 
-uint16_t* cached(const AttentionArgs& args, int slot, int position, int kv_head) {
-  auto* page =
-      reinterpret_cast<uint16_t*>(args.batch->slots.page(args.cache, slot, position / kPageTokens));
-  return page + (position % kPageTokens * args.shape.kv_heads + kv_head) * 2 * args.shape.head_dim;
-}
+// One KV head's key or value at one position.
+class Entry {
+ public:
+  enum Kind : uint8_t { kKey, kValue };
+
+  Entry(const AttentionArgs& args, int slot, int position, int kv_head, Kind kind)
+      : fp8_(args.shape.cache_dtype == DType::kF8E4M3) {
+    const AttentionShape& shape = args.shape;
+    const int index = (position % kPageTokens * shape.kv_heads + kv_head) * 2 + kind;
+    data_ = args.batch->slots.page(args.cache, slot, position / kPageTokens) +
+            size_of(shape.cache_dtype) * index * shape.head_dim;
+    if (args.cache_scales != nullptr) scale_ = args.cache_scales[kind * shape.kv_heads + kv_head];
+  }
+
+  double operator[](int i) const {
+    if (!fp8_) return bf16_to_float(reinterpret_cast<const uint16_t*>(data_)[i]);
+    return double{scale_} * e4m3_to_float(static_cast<uint8_t>(data_[i]));
+  }
+
+  // Step 3. The values are BF16 already.
+  void store(const Vector& values) const {
+    for (size_t i = 0; i < values.size(); ++i) {
+      const auto value = static_cast<float>(values[i]);
+      if (fp8_) {
+        data_[i] = std::byte{float_to_e4m3(value * (1 / scale_))};
+      } else {
+        reinterpret_cast<uint16_t*>(data_)[i] = float_to_bf16(value);
+      }
+    }
+  }
+
+ private:
+  bool fp8_;
+  std::byte* data_;
+  float scale_ = 1;
+};
 
 // Steps 1 and 2, for one head of q or k.
 Vector positioned(Vector x, const Norm& norm, const Rope& rope, int position) {
@@ -32,14 +63,13 @@ void store(const AttentionArgs& args, int row) {
   if (info.slot == kPaddingSlot) return;
   const int dim = args.shape.head_dim;
   const Vector keys = read_row(args.k, row);
+  const Vector values = read_row(args.v, row);
   for (int head = 0; head < args.shape.kv_heads; ++head) {
     const Vector k =
         positioned(slice(keys, head * dim, dim), args.k_norm, args.rope, info.position);
-    uint16_t* entry = cached(args, info.slot, info.position, head);
-    for (int i = 0; i < dim; ++i) {
-      entry[i] = float_to_bf16(static_cast<float>(k[i]));
-      entry[dim + i] = args.v.row<uint16_t>(row)[head * dim + i];
-    }
+    Entry(args, info.slot, info.position, head, Entry::kKey).store(k);
+    Entry(args, info.slot, info.position, head, Entry::kValue)
+        .store(slice(values, head * dim, dim));
   }
 }
 
@@ -55,19 +85,19 @@ Vector attend(const AttentionArgs& args, int row, int head) {
 
   Vector scores(info.position + 1);
   for (int position = 0; position <= info.position; ++position) {
-    const uint16_t* k = cached(args, info.slot, position, kv_head);
+    const Entry k(args, info.slot, position, kv_head, Entry::kKey);
     double sum = 0;
-    for (int i = 0; i < dim; ++i) sum += q[i] * bf16_to_float(k[i]);
+    for (int i = 0; i < dim; ++i) sum += q[i] * k[i];
     scores[position] = args.scale * sum;
   }
   const double best = std::ranges::max(scores);
   double total = 0;
   Vector o(dim);
   for (int position = 0; position <= info.position; ++position) {
-    const uint16_t* v = cached(args, info.slot, position, kv_head) + dim;
+    const Entry v(args, info.slot, position, kv_head, Entry::kValue);
     const double weight = std::exp(scores[position] - best);
     total += weight;
-    for (int i = 0; i < dim; ++i) o[i] += weight * bf16_to_float(v[i]);
+    for (int i = 0; i < dim; ++i) o[i] += weight * v[i];
   }
   for (int i = 0; i < dim; ++i) o[i] *= (args.shape.gated ? sigmoid(input[dim + i]) : 1) / total;
   return o;

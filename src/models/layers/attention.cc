@@ -1,6 +1,7 @@
 // x += o_proj · attention(q_proj, k_proj, v_proj · norm(x))
 #include <cmath>
 
+#include "checkpoint/cache_scales.h"
 #include "models/layers/layer.h"
 #include "models/layers/projections.h"
 
@@ -32,6 +33,9 @@ class AttentionLayer : public Layer {
       q_norm_ = builder.norm(module + ".q_norm", shape_.head_dim);
       k_norm_ = builder.norm(module + ".k_norm", shape_.head_dim);
     }
+    if (shape_.cache_dtype == DType::kF8E4M3) {
+      cache_scales_ = builder.floats(read_cache_scales(builder.source(), module, shape_.kv_heads));
+    }
   }
 
   void forward(const Pass& pass, Tensor x) const override {
@@ -48,7 +52,8 @@ class AttentionLayer : public Layer {
                             .rope = rope_,
                             .scale = 1 / std::sqrt(static_cast<float>(shape_.head_dim)),
                             .cache = pass.state.paged(cache_),
-                            .out = mixed});
+                            .out = mixed,
+                            .cache_scales = cache_scales_});
     output_.add(pass.backend, mixed, x);
   }
 
@@ -60,6 +65,7 @@ class AttentionLayer : public Layer {
   StateId cache_;
   Norm q_norm_;
   Norm k_norm_;
+  const float* cache_scales_ = nullptr;
 };
 
 }  // namespace

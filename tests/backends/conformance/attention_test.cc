@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 
 #include "backends/conformance/harness/mixer.h"
@@ -14,6 +15,7 @@ struct Setup {
   bool norms = true;
   float magnitude = 1;
   int judge_every = 5;
+  bool scales = false;  // Of an FP8 cache.
 };
 
 Mixer::Call load(Rig& rig, const Setup& setup) {
@@ -29,6 +31,13 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
   if (setup.norms) {
     fixed.q_norm = {rig.constant(random_floats(1, dim, 0.5F, 1.5F)), 0.05F};
     fixed.k_norm = {rig.constant(random_floats(2, dim, 0.5F, 1.5F)), 0.05F};
+  }
+  if (setup.scales) {
+    // Values then saturate at 1.4, or are subnormal below 0.6, or neither.
+    constexpr std::array kScales{0.0031F, 0.21F, 37.0F, 1.7F, 0.06F};
+    std::vector<float> scales(size_t{2} * setup.shape.kv_heads);
+    for (size_t i = 0; i < scales.size(); ++i) scales[i] = kScales[(i + dim / 64) % kScales.size()];
+    fixed.cache_scales = rig.constant(scales);
   }
   return [&rig, fixed](const Mixer::Step& step) {
     const int kv_cols = fixed.shape.kv_heads * fixed.shape.head_dim;
@@ -50,22 +59,32 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
 
 Case attention(const char* name, const Setup& setup, const Scenario& scenario = page_edges()) {
   return {"attention", name, [=](Rig& rig) {
-            const auto [heads, kv_heads, dim, gated, cache_dtype] = setup.shape;
+            const auto [heads, kv_heads, dim, gated, dtype] = setup.shape;
+            const bool exact_keys = !setup.norms && setup.rope_pairs == 0;
             const StateDecl other{.unit_bytes = 12};
-            check_mixer(rig,
-                        {.decls = {other, setup.shape.cache(), other},
-                         .own = {1},
-                         .input_cols = (heads * (gated ? 2 : 1) + 2 * kv_heads) * dim,
-                         .output_cols = heads * dim,
-                         .tolerance = kAttention,
-                         .judge_every = setup.judge_every,
-                         .load = [&](Rig& on) { return load(on, setup); }},
-                        scenario);
+            check_mixer(
+                rig,
+                {.decls = {other, setup.shape.cache(), other},
+                 .own = {1},
+                 .input_cols = (heads * (gated ? 2 : 1) + 2 * kv_heads) * dim,
+                 .output_cols = heads * dim,
+                 .tolerance = dtype == DType::kBF16 || exact_keys ? kAttention : kFp8Attention,
+                 .judge_every = setup.judge_every,
+                 .load = [&](Rig& on) { return load(on, setup); }},
+                scenario);
           }};
 }
 
 constexpr AttentionShape kQwen35B{16, 2, 256, true};
 constexpr AttentionShape kQwen27B{24, 4, 256, true};
+constexpr DType kFp8 = DType::kF8E4M3;
+constexpr AttentionShape kQwen35BFp8{16, 2, 256, true, kFp8};
+
+// A GPU widens so many FP8 pages at a time that the last step's prompts take two turns.
+Scenario long_prompts() {
+  return {{{11000, 2}, {11100, 2}, {11050, 2}},
+          {{.name = "together", .chunk = 4096}, {.name = "alone", .concurrency = 1}}};
+}
 
 const Case kCases[] = {
     attention("dim64_group1", {.shape = {2, 2, 64}, .rope_pairs = 32, .judge_every = 1}),
@@ -82,6 +101,34 @@ const Case kCases[] = {
     attention("large_35b_crowd", {.shape = kQwen35B, .rope_pairs = 32, .judge_every = 13}, crowd()),
     attention("large_35b_context_33000", {.shape = kQwen35B, .rope_pairs = 32, .judge_every = 1499},
               long_context(33000)),
+    attention("large_group3_context_17000",
+              {.shape = {3, 1, 64}, .rope_pairs = 32, .judge_every = 61}, long_context(17000)),
+
+    attention("fp8_dim64_group3_no_scales",
+              {.shape = {9, 3, 64, false, kFp8}, .rope_pairs = 32, .norms = false}),
+    attention("fp8_dim64_group2_partial_rope",
+              {.shape = {6, 3, 64, true, kFp8}, .rope_pairs = 12, .scales = true}),
+    attention("fp8_dim128_group9_exact_keys",
+              {.shape = {18, 2, 128, false, kFp8}, .norms = false, .scales = true}),
+    attention("fp8_dim256_group3_exact_keys",
+              {.shape = {6, 2, 256, true, kFp8}, .norms = false, .scales = true}),
+    attention("fp8_crowd", {.shape = {8, 2, 64, true, kFp8}, .rope_pairs = 16, .scales = true},
+              crowd()),
+    attention(
+        "fp8_context_2100",
+        {.shape = {3, 1, 128, false, kFp8}, .rope_pairs = 64, .judge_every = 37, .scales = true},
+        long_context(2100)),
+    attention("large_fp8_35b_crowd",
+              {.shape = kQwen35BFp8, .rope_pairs = 32, .judge_every = 13, .scales = true}, crowd()),
+    attention("large_fp8_35b_context_33000",
+              {.shape = kQwen35BFp8, .rope_pairs = 32, .judge_every = 1499, .scales = true},
+              long_context(33000)),
+    attention("large_fp8_long_prompts",
+              {.shape = {16, 16, 128, false, kFp8},
+               .rope_pairs = 64,
+               .judge_every = 1499,
+               .scales = true},
+              long_prompts()),
 };
 
 }  // namespace

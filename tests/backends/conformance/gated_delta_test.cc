@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/conformance/harness/mixer.h"
 #include "backends/conformance/harness/suite.h"
 #include "backends/conformance/harness/tolerances.h"
@@ -39,6 +41,16 @@ Mixer::Call load(Rig& rig, const GatedDeltaShape& shape) {
   };
 }
 
+// The most that a back end can round a sequence's state: after each generated row, and twice a
+// page.
+int roundings(const Scenario& scenario) {
+  int most = 0;
+  for (const Sequence& sequence : scenario.sequences) {
+    most = std::max(most, sequence.generated + ceil_div(2 * sequence.prompt, kPageTokens));
+  }
+  return most;
+}
+
 Case delta(const char* name, const GatedDeltaShape& shape, const Scenario& scenario = page_edges(),
            const Tolerance& tolerance = kChunkedDelta) {
   return {"gated_delta", name, [=](Rig& rig) {
@@ -47,15 +59,16 @@ Case delta(const char* name, const GatedDeltaShape& shape, const Scenario& scena
             other_matrices.units = 1;
             const StateDecl pages{.unit_bytes = other_matrices.unit_bytes * 5 / 2 / kPageTokens};
             const int values = shape.value_heads * shape.value_dim;
-            check_mixer(rig,
-                        {.decls = {shape.conv_window(), other_matrices, shape.conv_window(),
-                                   shape.matrices(), other_matrices, pages},
-                         .own = {kWindow, kMatrices},
-                         .input_cols = shape.channels() + values + 1 + 2 * shape.value_heads,
-                         .output_cols = values,
-                         .tolerance = tolerance,
-                         .load = [&](Rig& on) { return load(on, shape); }},
-                        scenario);
+            check_mixer(
+                rig,
+                {.decls = {shape.conv_window(), other_matrices, shape.conv_window(),
+                           shape.matrices(), other_matrices, pages},
+                 .own = {kWindow, kMatrices},
+                 .input_cols = shape.channels() + values + 1 + 2 * shape.value_heads,
+                 .output_cols = values,
+                 .tolerance = tolerance + state_rounding(shape.state_dtype, roundings(scenario)),
+                 .load = [&](Rig& on) { return load(on, shape); }},
+                scenario);
           }};
 }
 
@@ -63,6 +76,17 @@ Case delta(const char* name, const GatedDeltaShape& shape, const Scenario& scena
 Scenario recurrence_only() {
   return {{{1, 70, true}, {62, 30, true}},
           {{.name = "a row at a time"}, {.name = "replaying all", .replay = Schedule::kAll}}};
+}
+
+// Snapshots within a chunk, at a chunk's end, at a prompt's end, and a row before that.
+Scenario snapshots() {
+  return {{{330, 10}, {128, 10}, {193, 3}, {5, 4}},
+          {{.name = "without snapshots"},
+           {.name = "whole prompts", .snapshots = {64, 128, 320}},
+           {.name = "staggered, in chunks of 192",
+            .chunk = 192,
+            .staggered = true,
+            .snapshots = {128, 192, 256}}}};
 }
 
 constexpr GatedDeltaShape kQwen35B{16, 32, 128, 128};
@@ -81,6 +105,19 @@ const Case kCases[] = {
     delta("large_27b", kQwen27B),
     delta("large_crowd", {4, 8, 128, 128}, crowd()),
     delta("large_context_3900", {2, 6, 128, 128}, long_context(3900)),
+
+    delta("bf16_key128_value128", {2, 4, 128, 128, DType::kBF16}),
+    delta("bf16_key64_value64_group1", {3, 3, 64, 64, DType::kBF16}),
+    delta("f16_key64_value128_group3", {2, 6, 64, 128, DType::kF16}),
+    delta("f16_key128_value64_group3", {1, 3, 128, 64, DType::kF16}),
+    delta("bf16_recurrence", {1, 3, 64, 128, DType::kBF16}, recurrence_only(), kRecurrentDelta),
+    delta("f16_recurrence", {2, 4, 128, 128, DType::kF16}, recurrence_only(), kRecurrentDelta),
+    delta("bf16_context_2100", {1, 3, 64, 64, DType::kBF16}, long_context(2100)),
+    delta("large_f16_crowd", {4, 8, 128, 128, DType::kF16}, crowd()),
+
+    delta("snapshots", {2, 4, 128, 128}, snapshots()),
+    delta("bf16_snapshots", {2, 6, 64, 128, DType::kBF16}, snapshots()),
+    delta("f16_snapshots", {3, 3, 128, 64, DType::kF16}, snapshots()),
 };
 
 }  // namespace

@@ -62,11 +62,14 @@ const Kernels& kernels() {
                                 .find_above = find_above,
                                 .read_through = read_through,
                                 .norm_rope = norm_rope,
+                                .widen_page = widen_page,
                                 .softmax_page = softmax_page,
                                 .ragged_product = ragged_product,
                                 .convolve = convolve,
                                 .unit_norm = unit_norm,
                                 .delta_rule = delta_rule,
+                                .widen_state = widen_state,
+                                .narrow_state = narrow_state,
                                 .gated_norm = gated_norm};
   return kKernels;
 }

@@ -29,6 +29,28 @@ inline void norm_rope(float* x, int count, Norm norm, const float* cos, const fl
   }
 }
 
+inline void widen_page(const uint8_t* page, int count, uint16_t* out) {
+  const hn::Repartition<int16_t, Floats> words;
+  const hn::Repartition<uint8_t, Floats> bytes;
+  const hn::Rebind<int8_t, decltype(words)> codes;
+  // Entry min(code, 8) normalises a subnormal. With kRebias it moves the exponent's bias to BF16's.
+  constexpr int16_t kRebias = (120 << 3) - 64;
+  const auto offsets =
+      hn::Dup128VecFromValues(bytes, 0, 47, 54, 57, 60, 61, 62, 63, 64, 0, 0, 0, 0, 0, 0, 0);
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    prefetch_l2(page + i, kStreamAheadBytes);
+    const auto code =
+        hn::PromoteTo(words, hn::LoadU(codes, reinterpret_cast<const int8_t*>(page + i)));
+    const auto magnitude = hn::And(code, hn::Set(words, 0x7f));
+    const auto offset = hn::TableLookupBytes(offsets, hn::Min(magnitude, hn::Set(words, 8)));
+    const auto bits =
+        hn::IfThenZeroElse(hn::Eq(magnitude, hn::Zero(words)),
+                           hn::Add(hn::Add(magnitude, offset), hn::Set(words, kRebias)));
+    hn::StoreU(hn::OrAnd(hn::ShiftLeft<4>(bits), code, hn::SignBit(words)), words,
+               reinterpret_cast<int16_t*>(out + i));
+  }
+}
+
 HWY_INLINE Vector load_scores(const float* scores, int i, int visible, float scale) {
   return hn::IfThenElse(hn::FirstN(kF32, std::max(visible - i, 0)),
                         hn::Mul(load(scores + i), splat(scale)), splat(-kInfinity));
@@ -151,6 +173,41 @@ inline void delta_rule(const DeltaRows& args) {
     delta_strip<4>(kF32, args, first);
   }
   for (; first < args.value_dim; first += 8) delta_strip<2>(hn::FixedTag<float, 4>(), args, first);
+}
+
+using StateFloats = hn::CappedTag<float, 8>;
+
+template <typename Half>
+HWY_INLINE void widen_state_from(const uint16_t* state, int count, float* out) {
+  const StateFloats d;
+  const hn::Rebind<Half, StateFloats> halves;
+  for (int i = 0; i < count; i += hn::MaxLanes(d)) {
+    hn::StoreU(hn::PromoteTo(d, hn::LoadU(halves, reinterpret_cast<const Half*>(state + i))), d,
+               out + i);
+  }
+}
+
+inline void widen_state(const uint16_t* state, DType dtype, int count, float* out) {
+  if (dtype == DType::kF16) return widen_state_from<hwy::float16_t>(state, count, out);
+  widen_state_from<hwy::bfloat16_t>(state, count, out);
+}
+
+template <typename Half>
+HWY_INLINE void narrow_state_to(const float* state, int count, uint16_t* out) {
+  const StateFloats d;
+  const hn::Rebind<Half, StateFloats> halves;
+  for (int i = 0; i < count; i += hn::MaxLanes(d)) {
+    auto value = hn::LoadU(d, state + i);
+    if constexpr (std::is_same_v<Half, hwy::float16_t>) {
+      value = hn::Clamp(value, hn::Set(d, -65504.0F), hn::Set(d, 65504.0F));
+    }
+    hn::StoreU(hn::DemoteTo(halves, value), halves, reinterpret_cast<Half*>(out + i));
+  }
+}
+
+inline void narrow_state(const float* state, DType dtype, int count, uint16_t* out) {
+  if (dtype == DType::kF16) return narrow_state_to<hwy::float16_t>(state, count, out);
+  narrow_state_to<hwy::bfloat16_t>(state, count, out);
 }
 
 inline void gated_norm(const float* x, const uint16_t* z, int count, Norm norm, uint16_t* out) {

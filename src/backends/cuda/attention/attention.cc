@@ -1,7 +1,8 @@
 // Checks attention's shapes and queues its kernels. Contract: ops/attention.h.
+#include <algorithm>
 #include <numbers>
 
-#include "backends/cuda/attention/launch.h"
+#include "backends/cuda/attention/runs.h"
 #include "backends/cuda/kernels.h"
 #include "base/error.h"
 #include "base/format.h"
@@ -32,11 +33,52 @@ attn::Rows<T> rows_of(const Tensor& tensor) {
   return {tensor.row<T>(), tensor.stride};
 }
 
+void attend_prompts(Queue& queue, const attn::Params& params, const attn::Runs& runs,
+                    std::span<const SeqInfo> prompts) {
+  if (queue.hopper()) {
+    attn::attend_prompts_wgmma(queue, params, attn::plan_runs(runs, queue, params, prompts));
+  } else {
+    attn::attend_prompts_mma(queue, params);
+  }
+}
+
+// As many prompts at a time as scratch holds the widened pages of. It holds any one, and is never
+// so small that a launch would leave most of the GPU idle.
+void attend_prompts_fp8(Queue& queue, attn::Params params, const attn::Runs& runs,
+                        std::span<const SeqInfo> prompts) {
+  constexpr int64_t kAmpleBytes = int64_t{256} << 20;
+  const int64_t page_bytes =
+      int64_t{kPageTokens} * 2 * params.kv_heads * params.head_dim * size_of(DType::kBF16);
+  const int64_t longest = params.slots.max_pages;
+  const int64_t capacity =
+      std::min(std::ssize(prompts) * longest, std::max(longest, kAmpleBytes / page_bytes));
+  auto scratch = queue.scratch().scope();
+  params.widened = scratch.take_array<std::byte>(capacity * page_bytes);
+  while (!prompts.empty()) {
+    int count = 0;
+    int pages = 0;
+    while (count < std::ssize(prompts) && pages + attn::pages_of(prompts[count]) <= capacity) {
+      pages += attn::pages_of(prompts[count++]);
+    }
+    PLAIT_CHECK(count > 0);
+    // To these kernels, whatever comes before their prompts is generating.
+    StepShape& step = params.step;
+    step.seqs = step.generating_seqs + count;
+    step.rows = prompts[count - 1].first_row + prompts[count - 1].rows;
+    attn::widen_pages(queue, params, pages);
+    attend_prompts(queue, params, runs, prompts.first(count));
+    step.generating_seqs = step.seqs;
+    step.generating_rows = step.rows;
+    prompts = prompts.subspan(count);
+  }
+}
+
 }  // namespace
 
 void attention(Queue& queue, const AttentionArgs& args) {
   check_supported(args);
   const Batch& batch = *args.batch;
+  const bool fp8 = args.shape.cache_dtype == DType::kF8E4M3;
   const attn::Params params{.rows = batch.rows,
                             .seqs = batch.seqs,
                             .step = batch.shape,
@@ -53,13 +95,18 @@ void attention(Queue& queue, const AttentionArgs& args) {
                             .kv_heads = args.shape.kv_heads,
                             .group = args.shape.heads / args.shape.kv_heads,
                             .gated = args.shape.gated,
-                            .scale_log2 = args.scale * std::numbers::log2e_v<float>};
+                            .scale_log2 = args.scale * std::numbers::log2e_v<float>,
+                            .fp8 = fp8,
+                            .cache_scales = fp8 ? args.cache_scales : nullptr};
   attn::store_rows(queue, params);
   attn::attend_generating(queue, params);
-  if (queue.hopper()) {
-    attn::attend_prompts_wgmma(queue, params);
+  if (batch.prompts.empty()) return;
+  auto scratch = queue.scratch().scope();
+  const attn::Runs runs = attn::take_runs(scratch, queue, params);
+  if (fp8) {
+    attend_prompts_fp8(queue, params, runs, batch.prompts);
   } else {
-    attn::attend_prompts_mma(queue, params);
+    attend_prompts(queue, params, runs, batch.prompts);
   }
 }
 

@@ -82,6 +82,9 @@ class HeadLane {
     }
   }
 
+  __device__ int low() const { return low_; }
+  __device__ int high() const { return high_; }
+
   __device__ Weights weights(const Norm& norm) const {
     Weights weights{.epsilon = norm.epsilon, .present = norm.weight != nullptr};
 #pragma unroll
@@ -162,10 +165,5 @@ class HeadLane {
   float magnitude_;
   float frequencies_[kPairsPerLane];
 };
-
-template <int kDim>
-__device__ __forceinline__ void store_value_piece(std::byte* tile, int row, int piece, uint4 bits) {
-  *reinterpret_cast<uint4*>(tile + Tile<kDim>::offset(row, piece)) = bits;
-}
 
 }  // namespace plait::cuda::attn

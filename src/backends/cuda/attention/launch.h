@@ -38,12 +38,39 @@ struct Params {
   int group;  // Query heads to a KV head.
   bool gated;
   float scale_log2;  // Scores are kept as powers of two.
+  bool fp8;
+  const float* cache_scales;
+  // With an FP8 cache, what the prompt kernels read in its place: the pages of each prompt in turn.
+  std::byte* widened;
+
+  PLAIT_HOST_DEVICE float key_scale(int kv_head) const {
+    return cache_scales == nullptr ? 1.0F : cache_scales[kv_head];
+  }
+  PLAIT_HOST_DEVICE float value_scale(int kv_head) const { return key_scale(kv_heads + kv_head); }
 
   // A row that replays needs the keys of the rows before it, so they are all stored up front.
   // Otherwise each generating row stores its own.
   PLAIT_HOST_DEVICE bool replays() const { return step.generating_rows > step.generating_seqs; }
   PLAIT_HOST_DEVICE int first_stored_row() const { return replays() ? 0 : step.generating_rows; }
 };
+
+// The pages that a prompt's rows attend to.
+PLAIT_HOST_DEVICE inline int pages_of(const SeqInfo& prompt) {
+  return ceil_div(prompt.start + prompt.rows, kPageTokens);
+}
+
+// Chunk i has the blocks from first_block(queries before it, i) on: enough, and at most one spare.
+template <int kQueries>
+PLAIT_HOST_DEVICE constexpr int first_block(int queries_before, int chunk) {
+  return queries_before / kQueries + chunk;
+}
+
+// See prompt.cuh.
+template <int kQueries>
+int prompt_blocks(const Params& p) {
+  const int queries = (p.step.rows - p.step.generating_rows) * p.group;
+  return first_block<kQueries>(queries, p.step.seqs - p.step.generating_seqs) * p.kv_heads;
+}
 
 // Picks the instance of a kernel for a head size that attention() has accepted.
 template <typename Kernel>
@@ -54,7 +81,7 @@ Kernel for_head_dim(int head_dim, Kernel for_64, Kernel for_128, Kernel for_256)
 
 void store_rows(Queue& queue, const Params& params);
 void attend_generating(Queue& queue, const Params& params);
+void widen_pages(Queue& queue, const Params& params, int pages);
 void attend_prompts_mma(Queue& queue, const Params& params);
-void attend_prompts_wgmma(Queue& queue, const Params& params);
 
 }  // namespace plait::cuda::attn

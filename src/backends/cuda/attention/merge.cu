@@ -45,6 +45,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   uint16_t* out = p.op.out[row] + head * p.op.head_dim + dim;
   // One block that waits is enough to keep the queue in order.
   if (finished && head_index + unit + blockIdx.z > 0) return;
+  const float value_scale = p.op.value_scale(p.kv_head(unit));
   wait_for_previous();
   if (padding) store_pair(out, 0);
   if (padding || finished) return;
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                   .out = {outs[i]}});
     }
   }
-  store_pair(out, total.finish(0, p.op.gated, gates));
+  store_pair(out, total.finish(0, value_scale, p.op.gated, gates));
 }
 
 }  // namespace

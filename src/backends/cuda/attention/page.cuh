@@ -1,4 +1,4 @@
-// How keys and values lie in a page.
+// How keys and values lie in a page of a BF16 cache.
 //
 // Each KV head has a tile of keys, then a tile of values. A tile is stored just as the tensor cores
 // read it from shared memory, so loading one is a flat copy: groups of eight tokens, each group in
@@ -41,13 +41,6 @@ struct Tile {
 // The first of the two dimensions in word `word` of piece `piece` of a stored value.
 __device__ __forceinline__ int value_dim(int piece, int word) {
   return piece / 4 * 32 + word * 8 + piece % 4 * 2;
-}
-
-__device__ __forceinline__ uint4 gather_value_piece(const uint16_t* head, int piece) {
-  const auto word = [&](int i) {
-    return *reinterpret_cast<const uint32_t*>(head + value_dim(piece, i));
-  };
-  return {word(0), word(1), word(2), word(3)};
 }
 
 }  // namespace plait::cuda::attn

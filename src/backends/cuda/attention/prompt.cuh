@@ -14,26 +14,14 @@ namespace plait::cuda::attn {
 
 inline constexpr int kWarpQueries = 16;
 
-// Chunk i has the blocks from first_block(queries before it, i) on: enough, and at most one spare.
-template <int kQueries>
-__host__ __device__ constexpr int first_block(int queries_before, int chunk) {
-  return queries_before / kQueries + chunk;
-}
-
-template <int kQueries>
-dim3 prompt_grid(const Params& p) {
-  const int queries = (p.step.rows - p.step.generating_rows) * p.group;
-  return dim3(first_block<kQueries>(queries, p.step.seqs - p.step.generating_seqs) * p.kv_heads);
-}
-
 template <int kQueries>
 class PromptBlock {
  public:
-  // By whole warps.
-  __device__ explicit PromptBlock(const Params& p)
-      : kv_head_(blockIdx.x % p.kv_heads), group_(p.group) {
+  // Number `index` of prompt_blocks(p). By whole warps.
+  __device__ PromptBlock(const Params& p, unsigned index, unsigned count)
+      : kv_head_(index % p.kv_heads), group_(p.group) {
     // Backwards, so that the longest blocks start first.
-    const int block = (gridDim.x - 1 - blockIdx.x) / p.kv_heads;
+    const int block = (count - 1 - index) / p.kv_heads;
     const SeqInfo* chunks = p.seqs + p.step.generating_seqs;
     const int chunk_count = p.step.seqs - p.step.generating_seqs;
     const auto first_block_of = [&](int chunk) {
@@ -46,14 +34,26 @@ class PromptBlock {
     }
     const int chunk = __reduce_add_sync(kAllLanes, started) - 1;
     seq_ = chunks[chunk];
+    if (p.fp8) {
+      int pages = 0;
+      for (int i = threadIdx.x % kWarpSize; i < chunk; i += kWarpSize) pages += pages_of(chunks[i]);
+      first_widened_ = __reduce_add_sync(kAllLanes, pages);
+    }
     first_ = (block - first_block_of(chunk)) * kQueries;
     count_ = min(kQueries, seq_.rows * group_ - first_);
   }
 
   __device__ bool holds(int query) const { return query < count_; }
-  __device__ int slot() const { return seq_.slot; }
   __device__ int kv_head() const { return kv_head_; }
   __device__ int pages() const { return position(kQueries - 1) / kPageTokens + 1; }
+
+  // A page's tile of keys in BF16. Its values follow.
+  template <int kDim>
+  __device__ const std::byte* keys(const Params& p, int page) const {
+    if (!p.fp8) return Tile<kDim>::keys(p, seq_.slot, page, kv_head_);
+    return p.widened +
+           int64_t{(first_widened_ + page) * p.kv_heads + kv_head_} * 2 * Tile<kDim>::kBytes;
+  }
 
   // Queries past the chunk's end repeat its last one.
   __device__ int position(int query) const { return seq_.start + listed(query) / group_; }
@@ -68,6 +68,7 @@ class PromptBlock {
   SeqInfo seq_;
   int first_;
   int count_;
+  int first_widened_ = 0;
 };
 
 // One warp's 16 queries. Scores and outputs lie as mma and wgmma both leave them: element
@@ -80,7 +81,10 @@ class PromptWarp {
   using Outputs = float[kDim / 2];
 
   __device__ PromptWarp(const Params& p, const PromptBlock<kQueries>& block, int warp)
-      : p_(p), block_(block), first_(warp * kWarpQueries) {
+      : p_(p),
+        block_(block),
+        first_(warp * kWarpQueries),
+        scale_log2_(p.scale_log2 * p.key_scale(block.kv_head())) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) positions_[r] = block.position(query(r));
     first_masked_page_ = (block.position(first_) + 1) / kPageTokens;
@@ -142,23 +146,25 @@ class PromptWarp {
       for (int i = 2; i < kPageTokens / 4; ++i) {
         maxima[i % 2] = fmaxf(maxima[i % 2], scores[i / 2 * 4 + 2 * r + i % 2]);
       }
-      const float greatest =
-          fmaxf(maxima_[r], lane_max<4>(fmaxf(maxima[0], maxima[1])) * p_.scale_log2);
+      const float of_page = lane_max<4>(fmaxf(maxima[0], maxima[1])) * scale_log2_;
+      const float greatest = of_page > maxima_[r] + kSlack ? of_page : maxima_[r];
       shrinks_[r] = exp2_fast(maxima_[r] - greatest);
       maxima_[r] = greatest;
       float sum = sums_[r] * shrinks_[r];
 #pragma unroll
       for (int i = 0; i < kPageTokens / 4; ++i) {
         float& score = scores[i / 2 * 4 + 2 * r + i % 2];
-        score = exp2_fast(fmaf(score, p_.scale_log2, -greatest));
+        score = exp2_fast(fmaf(score, scale_log2_, -greatest));
         sum += score;
       }
       sums_[r] = sum;
     }
   }
 
+  // True, but only known when all of the page's probabilities are.
+  __device__ bool softmax_done() const { return __all_sync(kAllLanes, sums_[0] + sums_[1] != -1); }
+
   __device__ void rescale(Outputs& outputs) const {
-    // After the first pages, most bring no new greatest score.
     if (__all_sync(kAllLanes, shrinks_[0] == 1 && shrinks_[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) outputs[i] *= shrinks_[i / 2 % 2];
@@ -171,10 +177,49 @@ class PromptWarp {
     }
   }
 
+  // Leaves the softmax so far in the warp's `fold` (runs.h), and starts an empty one.
+  __device__ void set_aside(Outputs& outputs, float4* fold) {
+    __stcg(fold + kDim / 8 * kWarpSize + lane(), {maxima_[0], maxima_[1], sums_[0], sums_[1]});
+    maxima_[0] = maxima_[1] = kNoScore;
+    sums_[0] = sums_[1] = 0;
+#pragma unroll
+    for (int n = 0; n < kDim / 8; ++n) {
+      float* o = outputs + 4 * n;
+      __stcg(fold + n * kWarpSize + lane(), {o[0], o[1], o[2], o[3]});
+      o[0] = o[1] = o[2] = o[3] = 0;
+    }
+  }
+
+  // Takes in what was set aside for the earlier pages.
+  __device__ void fold_earlier(Outputs& outputs, const float4* fold) {
+    const float4 stats = __ldcg(fold + kDim / 8 * kWarpSize + lane());
+    float earlier[2];
+    float later[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float theirs = r == 0 ? stats.x : stats.y;
+      const float greatest = fmaxf(theirs, maxima_[r]);
+      earlier[r] = exp2_fast(theirs - greatest);
+      later[r] = exp2_fast(maxima_[r] - greatest);
+      maxima_[r] = greatest;
+      sums_[r] = fmaf(sums_[r], later[r], (r == 0 ? stats.z : stats.w) * earlier[r]);
+    }
+#pragma unroll
+    for (int n = 0; n < kDim / 8; ++n) {
+      const float4 part = __ldcg(fold + n * kWarpSize + lane());
+      const float before[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        outputs[4 * n + i] = fmaf(outputs[4 * n + i], later[i / 2], before[i] * earlier[i / 2]);
+      }
+    }
+  }
+
   // Divides by the sums, gates and writes.
   __device__ void finish(const Outputs& outputs) const {
     constexpr int kRuns = kDim / 32;  // Of eight adjacent dimensions: see page.cuh.
     const int first_dim = lane() % 4 * kPieceDims;
+    const float value_scale = p_.value_scale(block_.kv_head());
     uint4 gates[2][kRuns] = {};
     if (p_.gated) {
 #pragma unroll
@@ -188,7 +233,7 @@ class PromptWarp {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float inverse_sum = reciprocal_fast(lane_sum<4>(sums_[r]));
+      const float inverse_sum = reciprocal_fast(lane_sum<4>(sums_[r])) * value_scale;
       if (!block_.holds(query(r))) continue;
       uint16_t* out = p_.out[block_.row(query(r))] + block_.head(query(r)) * kDim + first_dim;
 #pragma unroll
@@ -204,6 +249,12 @@ class PromptWarp {
   }
 
  private:
+  // Scores may exceed a query's "greatest" by this much. BF16 holds probabilities up to 2⁸ as well
+  // as it does smaller ones, and few pages then need the outputs rescaled.
+  static constexpr float kSlack = 8;
+  // Finite, so that a run that is wholly masked gives zeros and not NaN.
+  static constexpr float kNoScore = -0x1p126F;
+
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ int query(int r) const { return first_ + lane() / 4 + 8 * r; }
 
@@ -221,9 +272,10 @@ class PromptWarp {
   const Params& p_;
   const PromptBlock<kQueries>& block_;
   int first_;
+  float scale_log2_;
   int first_masked_page_;
   int positions_[2];
-  float maxima_[2] = {minus_infinity(), minus_infinity()};
+  float maxima_[2] = {kNoScore, kNoScore};
   float sums_[2] = {};  // Over this lane's columns.
   float shrinks_[2];
 };

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, 2) prompt_mma_kernel(const __grid_co
   using Warp = PromptWarp<kDim, kQueries>;
   extern __shared__ __align__(128) std::byte prompt_mma_memory[];
   allow_next();
-  const PromptBlock<kQueries> block(p);
+  const PromptBlock<kQueries> block(p, blockIdx.x, gridDim.x);
   if (!block.holds(0)) return;
   const int lane = threadIdx.x % kWarpSize;
   const int warp_index = threadIdx.x / kWarpSize;
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 2) prompt_mma_kernel(const __grid_co
   const uint32_t values = keys + T::kBytes;
   const int pages = block.pages();
 
-  const std::byte* source = T::keys(p, block.slot(), 0, block.kv_head());
+  const std::byte* source = block.keys<kDim>(p, 0);
   wait_for_previous();
   start_tile<kDim>(keys, source);
   Warp warp(p, block, warp_index);
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, 2) prompt_mma_kernel(const __grid_co
     wait_copies<0>();
     __syncthreads();
     start_tile<kDim>(values, source + T::kBytes);
-    if (page + 1 < pages) source = T::keys(p, block.slot(), page + 1, block.kv_head());
+    if (page + 1 < pages) source = block.keys<kDim>(p, page + 1);
 
     typename Warp::Scores scores = {};
 #pragma unroll
@@ -105,7 +105,7 @@ void attend_prompts_mma(Queue& queue, const Params& params) {
       for_head_dim(dim, Tile<64>::kBytes, Tile<128>::kBytes, Tile<256>::kBytes);
   queue.launch(
       for_head_dim(dim, prompt_mma_kernel<64>, prompt_mma_kernel<128>, prompt_mma_kernel<256>),
-      {.grid = prompt_grid<kQueries>(params),
+      {.grid = dim3(prompt_blocks<kQueries>(params)),
        .threads = kThreads,
        .shared_bytes = kTiles * tile_bytes},
       params);

@@ -2,22 +2,14 @@
 // Work      One block for 128 queries of one KV head (prompt.cuh). One thread copies pages in, and
 //           two warpgroups of 64 queries take turns at the tensor cores. In its turn, a warpgroup
 //           starts one page's scores and the previous page's outputs; its softmax runs behind them.
-// Order     Pages ascend; dimensions and tokens ascend in steps of 16.
+//           Where that would leave multiprocessors idle, a block takes only one run (runs.h).
+// Order     Pages ascend within a run; dimensions and tokens ascend in steps of 16.
 // Roofline  Bound by the tensor cores, with shared memory close behind: a product of 64 by 64 reads
 //           as fast as that can deliver. So part of each query stays in registers.
 // Measure   op_bench attention
 #include "backends/cuda/attention/prompt.cuh"
+#include "backends/cuda/attention/runs.h"
 #include "backends/cuda/attention/wgmma.cuh"
-
-#ifndef HELD
-#define HELD 8
-#endif
-#ifndef EARLY
-#define EARLY 1
-#endif
-#ifndef TURNS
-#define TURNS 1
-#endif
 
 namespace plait::cuda::attn {
 namespace {
@@ -27,6 +19,13 @@ constexpr int kConsumerQueries = 64;
 constexpr int kQueries = kConsumers * kConsumerQueries;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 constexpr int kStages = 2;
+static_assert(kQueries == kWgmmaQueries && kQueries / kWarpQueries == kWgmmaWarps);
+static_assert(kRunPages % (2 * kStages) == 0);
+
+struct WgmmaParams {
+  Params op;
+  Runs runs;
+};
 
 template <int kDim>
 struct Shared {
@@ -36,7 +35,20 @@ struct Shared {
   uint64_t empty[2][kStages];
 };
 
+__global__ void clear_folded_kernel(const Runs runs) {
+  allow_next();
+  wait_for_previous();
+  for (int i = threadIdx.x; i < runs.split * kWgmmaWarps; i += blockDim.x) runs.folded[i] = 0;
+}
+
 #if PLAIT_HOPPER
+
+// A block's queries, and its pages of theirs.
+struct Work {
+  int index;  // Of the block of queries.
+  int first_page;
+  int end_page;
+};
 
 // The buffers that the pages' keys, or their values, pass through.
 template <int kDim>
@@ -84,17 +96,17 @@ class Ring {
 };
 
 template <int kDim>
-__device__ void produce(const Params& p, const PromptBlock<kQueries>& block, Shared<kDim>& shared) {
+__device__ void produce(const Params& p, const PromptBlock<kQueries>& block, const Work& work,
+                        Shared<kDim>& shared) {
   const Ring<kDim> keys(shared, 0);
   const Ring<kDim> values(shared, 1);
-  const int pages = block.pages();
-  const std::byte* source = Tile<kDim>::keys(p, block.slot(), 0, block.kv_head());
+  const std::byte* source = block.keys<kDim>(p, work.first_page);
   wait_for_previous();
-  keys.fill(0, source);
-  for (int page = 0; page < pages; ++page) {
+  keys.fill(work.first_page, source);
+  for (int page = work.first_page; page < work.end_page; ++page) {
     const std::byte* values_source = source + Tile<kDim>::kBytes;
-    if (page + 1 < pages) {
-      source = Tile<kDim>::keys(p, block.slot(), page + 1, block.kv_head());
+    if (page + 1 < work.end_page) {
+      source = block.keys<kDim>(p, page + 1);
       keys.fill(page + 1, source);
     }
     values.fill(page, values_source);
@@ -103,31 +115,44 @@ __device__ void produce(const Params& p, const PromptBlock<kQueries>& block, Sha
 
 // Named barriers: one for each consumer's turn, then one for each consumer's own warps.
 __device__ void wait_for_turn(int consumer) {
-  if (TURNS) sync_threads(1 + consumer, kConsumers * kWarpgroupSize);
+  sync_threads(1 + consumer, kConsumers * kWarpgroupSize);
 }
 
 __device__ void pass_turn(int consumer) {
-  if (TURNS)
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + (consumer ^ 1)), "n"(kConsumers * kWarpgroupSize)
-                 : "memory");
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + (consumer ^ 1)), "n"(kConsumers * kWarpgroupSize)
+               : "memory");
 }
 
 __device__ void sync_consumer(int consumer) {
   sync_threads(1 + kConsumers + consumer, kWarpgroupSize);
 }
 
-template <int kDim>
-__device__ void consume(const Params& p, const PromptBlock<kQueries>& block, Shared<kDim>& shared,
-                        int warp_index) {
+// Both are for a whole warp, and order its fold with the block that has the run before, or after.
+__device__ void wait_for_runs(const int* folded, int count) {
+  for (int seen = 0; seen < count;) {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(folded) : "memory");
+  }
+  __syncwarp();
+}
+
+__device__ void announce_runs(int* folded, int count) {
+  __threadfence();
+  __syncwarp();
+  if (threadIdx.x % kWarpSize != 0) return;
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(folded), "r"(count) : "memory");
+}
+
+template <int kDim, bool kRuns>
+__device__ void consume(const Params& p, const Runs& runs, const PromptBlock<kQueries>& block,
+                        const Work& work, Shared<kDim>& shared, int warp_index) {
   using T = Tile<kDim>;
   using Warp = PromptWarp<kDim, kQueries>;
   constexpr int kSteps = kDim / 16;
-  constexpr int kHeldSteps = kSteps < HELD ? kSteps : HELD;
+  constexpr int kHeldSteps = kSteps < 8 ? kSteps : 8;
   const int consumer = warp_index / (kConsumerQueries / kWarpQueries);
   const int lane = threadIdx.x % kWarpSize;
   const Ring<kDim> keys(shared, 0);
   const Ring<kDim> values(shared, 1);
-  const int pages = block.pages();
 
   Warp warp(p, block, warp_index);
   warp.prepare_queries(shared.queries[0]);
@@ -141,7 +166,7 @@ __device__ void consume(const Params& p, const PromptBlock<kQueries>& block, Sha
                                   T::offset(lane % 16, 2 * step + lane / 16));
   }
 
-  typename Warp::Scores scores = {};
+  typename Warp::Scores scores;
   typename Warp::Probabilities probabilities;
   typename Warp::Outputs outputs = {};
   const auto start_scores = [&](uint64_t tile) {
@@ -168,53 +193,89 @@ __device__ void consume(const Params& p, const PromptBlock<kQueries>& block, Sha
     wgmma_commit();
   };
 
-  if (consumer == 1 && pages > 1) pass_turn(consumer);
-  start_scores(keys.acquire(0));
-  wgmma_wait<0>();
-  pin_registers(scores);
-  keys.release(0);
-  warp.softmax(scores, 0);
-  Warp::pack(scores, probabilities);
-
-  for (int page = 1; page < pages; ++page) {
-    const uint64_t key_tile = keys.acquire(page);
-    wait_for_turn(consumer);
-    start_scores(key_tile);
-    start_outputs(values.acquire(page - 1));
-    if (consumer == 0 || page + 1 < pages) pass_turn(consumer);
-
-    wgmma_wait<1>();
+  const auto attend_run = [&](int first, int end) {
+#pragma unroll
+    for (float& score : scores) score = 0;  // Or their registers would be kept through a fold.
+    if (consumer == 1 && first + 1 < end) pass_turn(consumer);
+    start_scores(keys.acquire(first));
+    wgmma_wait<0>();
     pin_registers(scores);
-    keys.release(page);
-    warp.softmax(scores, page);
-    pin_registers(scores);
-    // Without a branch here, the assembler moves the wait below to before the softmax.
-    if (EARLY && page + 1 < pages) keys.acquire(page + 1);
+    keys.release(first);
+    warp.softmax(scores, first);
+    Warp::pack(scores, probabilities);
 
+    for (int page = first + 1; page < end; ++page) {
+      const uint64_t key_tile = keys.acquire(page);
+      wait_for_turn(consumer);
+      start_scores(key_tile);
+      start_outputs(values.acquire(page - 1));
+      if (consumer == 0 || page + 1 < end) pass_turn(consumer);
+
+      wgmma_wait<1>();
+      pin_registers(scores);
+      keys.release(page);
+      warp.softmax(scores, page);
+      pin_registers(scores);
+      // Without a branch here, the assembler moves the wait below to before the softmax. With
+      // runs it moves the softmax down instead, unless the branch depends on it.
+      if ((!kRuns || warp.softmax_done()) && page + 1 < end) keys.acquire(page + 1);
+
+      wgmma_wait<0>();
+      pin_registers(outputs);
+      values.release(page - 1);
+      warp.rescale(outputs);
+      Warp::pack(scores, probabilities);
+    }
+
+    start_outputs(values.acquire(end - 1));
     wgmma_wait<0>();
     pin_registers(outputs);
-    values.release(page - 1);
-    warp.rescale(outputs);
-    Warp::pack(scores, probabilities);
-  }
+    values.release(end - 1);
+  };
 
-  start_outputs(values.acquire(pages - 1));
-  wgmma_wait<0>();
-  pin_registers(outputs);
+  if constexpr (!kRuns) {
+    attend_run(0, block.pages());
+  } else {
+    const bool split = work.index >= runs.whole;
+    const auto fold = [&] {
+      return runs.folds + int64_t{work.index * kWgmmaWarps + warp_index} * Runs::fold_size(kDim);
+    };
+    const auto folded = [&] {
+      return runs.folded + (work.index - runs.whole) * kWgmmaWarps + warp_index;
+    };
+    for (int first = work.first_page;; first += kRunPages) {
+      const int end = min(first + kRunPages, block.pages());
+      attend_run(first, end);
+      if (first > 0) {
+        if (split) wait_for_runs(folded(), first / kRunPages);
+        warp.fold_earlier(outputs, fold());
+      }
+      if (end == block.pages()) break;
+      warp.set_aside(outputs, fold());
+      if (split) return announce_runs(folded(), end / kRunPages);
+    }
+  }
   warp.finish(outputs);
 }
 
 #endif  // PLAIT_HOPPER
 
-template <int kDim>
+// Without kRuns no query has a second run, and a block starts sooner.
+template <int kDim, bool kRuns>
 __global__ void __launch_bounds__(kThreads, 1)
-    prompt_wgmma_kernel([[maybe_unused]] const __grid_constant__ Params p) {
+    prompt_wgmma_kernel([[maybe_unused]] const __grid_constant__ WgmmaParams params) {
 #if PLAIT_HOPPER
   extern __shared__ __align__(kSlabBytes) std::byte prompt_wgmma_memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(prompt_wgmma_memory);
   allow_next();
-  const PromptBlock<kQueries> block(p);
-  if (!block.holds(0)) return;
+  const auto& [p, runs] = params;
+  const int past_whole = kRuns ? static_cast<int>(blockIdx.x) - runs.whole : -1;
+  const int run = past_whole < 0 ? 0 : past_whole / runs.split;
+  const int index = blockIdx.x - run * runs.split;
+  const PromptBlock<kQueries> block(p, index, runs.whole + runs.split);
+  if (!block.holds(0) || run * kRunPages >= block.pages()) return;
+  const Work work{index, run * kRunPages,
+                  past_whole < 0 ? block.pages() : min((run + 1) * kRunPages, block.pages())};
   if (threadIdx.x == 0) {
     Ring<kDim>(shared, 0).init();
     Ring<kDim>(shared, 1).init();
@@ -227,25 +288,31 @@ __global__ void __launch_bounds__(kThreads, 1)
   constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
   if (warp < kProducerWarps) {
     shrink_registers<24>();
-    if (threadIdx.x == 0) produce(p, block, shared);
+    if (threadIdx.x == 0) produce(p, block, work, shared);
   } else {
     grow_registers<240>();
-    consume(p, block, shared, warp - kProducerWarps);
+    consume<kDim, kRuns>(p, runs, block, work, shared, warp - kProducerWarps);
   }
 #endif
 }
 
 }  // namespace
 
-void attend_prompts_wgmma(Queue& queue, const Params& params) {
+void attend_prompts_wgmma(Queue& queue, const Params& params, const Runs& runs) {
   const int dim = params.head_dim;
-  queue.launch(for_head_dim(dim, prompt_wgmma_kernel<64>, prompt_wgmma_kernel<128>,
-                            prompt_wgmma_kernel<256>),
-               {.grid = prompt_grid<kQueries>(params),
+  if (runs.split > 0) queue.launch(clear_folded_kernel, {.grid = dim3(1), .threads = 256}, runs);
+  const auto kernel =
+      runs.most > 1
+          ? for_head_dim(dim, prompt_wgmma_kernel<64, true>, prompt_wgmma_kernel<128, true>,
+                         prompt_wgmma_kernel<256, true>)
+          : for_head_dim(dim, prompt_wgmma_kernel<64, false>, prompt_wgmma_kernel<128, false>,
+                         prompt_wgmma_kernel<256, false>);
+  queue.launch(kernel,
+               {.grid = dim3(runs.whole + runs.split * runs.most),
                 .threads = kThreads,
                 .shared_bytes = for_head_dim(dim, sizeof(Shared<64>), sizeof(Shared<128>),
                                              sizeof(Shared<256>))},
-               params);
+               WgmmaParams{params, runs});
 }
 
 }  // namespace plait::cuda::attn

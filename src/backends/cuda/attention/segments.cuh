@@ -40,6 +40,7 @@ struct GeneratingParams {
   int rows;
   int units_per_kv_head;
   int shares;
+  bool hopper;
   // By (share that holds the unit's start, segment, head). A folded run lies at its last segment.
   float2* partial_stats;  // The greatest score, and the sum of probabilities.
   float2* partial_outs;   // Each is head_dim / 2 pairs, in the order of a stored value.
@@ -90,8 +91,8 @@ struct Partial {
     }
   }
 
-  __device__ uint32_t finish(int pair, bool gated, uint32_t gates) const {
-    return finish_pair(out[pair].x, out[pair].y, reciprocal_fast(sum), gated, gates);
+  __device__ uint32_t finish(int pair, float value_scale, bool gated, uint32_t gates) const {
+    return finish_pair(out[pair].x, out[pair].y, reciprocal_fast(sum) * value_scale, gated, gates);
   }
 };
 

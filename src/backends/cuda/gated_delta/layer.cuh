@@ -7,7 +7,12 @@
 // quarter of the keys. A log follows. Generation stores the matrix only at multiples of the log's
 // period, and in between records each position's update, to be applied again by the next step. The
 // bits are those of writing every time, for little more than half of the memory traffic.
+//
+// A 16-bit matrix is rounded wherever it might be stored, whether it is or not: after each chunk of
+// a prompt, and at those multiples. The log stays FP32.
 #pragma once
+
+#include <cuda_fp16.h>
 
 #include <type_traits>
 
@@ -63,13 +68,61 @@ struct alignas(16) Update {
   float decay;
 };
 
-template <int kKeyDim, int kValueDim>
+// Two elements of a 16-bit S. F16 saturates, since an infinity would never leave the state.
+__device__ __forceinline__ uint32_t narrow_state(float low, float high, bool f16) {
+  if (!f16) return pack_bf16(low, high);
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float2 widen_state(uint32_t pair, bool f16) {
+  if (!f16) return {bf16_low(pair), bf16_high(pair)};
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+}
+
+__device__ __forceinline__ void round_state(float& low, float& high, bool f16) {
+  const float2 rounded = widen_state(narrow_state(low, high, f16), f16);
+  low = rounded.x;
+  high = rounded.y;
+}
+
+// A thread in quad g and place t has S in parts: part n is keys 8n + 2t and the next, of column g,
+// then of g + 8. A piece is one part, or with 16-bit elements two.
+template <int kKeyDim, int kValueDim, bool kNarrow>
 struct HeadState {
   static constexpr int kThreads = 2 * kValueDim;
+  static constexpr int kPieces = kKeyDim / (kNarrow ? 16 : 8);
+  using Piece = std::conditional_t<kNarrow, uint4, float4>;
 
-  // For a thread in quad g and place t: keys 8n + 2t and the next, of column g, then of g + 8.
-  float4 matrix[kThreads / kWarpSize][kKeyDim / 8][kWarpSize];
+  Piece matrix[kThreads / kWarpSize][kPieces][kWarpSize];
   Update<kKeyDim, kValueDim> log[kDeltaLogEntries];
+
+  __device__ Piece* own(int piece) {
+    return &matrix[threadIdx.x / kWarpSize][piece][threadIdx.x % kWarpSize];
+  }
+
+  // Between a piece and its elements, from `s` on.
+  __device__ static Piece pack(const float* s, [[maybe_unused]] bool f16) {
+    if constexpr (kNarrow) {
+      return {narrow_state(s[0], s[1], f16), narrow_state(s[2], s[3], f16),
+              narrow_state(s[4], s[5], f16), narrow_state(s[6], s[7], f16)};
+    } else {
+      return {s[0], s[1], s[2], s[3]};
+    }
+  }
+  __device__ static void unpack(Piece piece, [[maybe_unused]] bool f16, float* s) {
+    if constexpr (kNarrow) {
+      const uint32_t pairs[4] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 pair = widen_state(pairs[i], f16);
+        s[2 * i] = pair.x, s[2 * i + 1] = pair.y;
+      }
+    } else {
+      s[0] = piece.x, s[1] = piece.y, s[2] = piece.z, s[3] = piece.w;
+    }
+  }
 };
 
 // The next three skip the handling of subnormal numbers, which costs as much as the rest.

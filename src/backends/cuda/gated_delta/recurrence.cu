@@ -3,7 +3,8 @@
 //           and its log applied, before the input projection has finished.
 // Order     A thread sums its quarter of the keys ascending, then its quad combines. Every row runs
 //           the same code on the same S, whether that came from the log or from the row before.
-// Roofline  Memory: at 128 × 128, a head reads 64 KiB and writes an eighth of that on average.
+// Roofline  Memory: at 128 × 128, an FP32 head reads 64 KiB and writes an eighth of that on
+// average.
 #include "backends/cuda/gated_delta/layer.cuh"
 #include "backends/cuda/ptx/hopper.cuh"
 
@@ -141,9 +142,12 @@ __device__ void prefetch_later_state([[maybe_unused]] const RecurrenceParams& p)
 #endif
 }
 
-template <int kKeyDim, int kValueDim>
+template <int kKeyDim, int kValueDim, DType kDType>
 __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const RecurrenceParams p) {
-  using State = HeadState<kKeyDim, kValueDim>;
+  constexpr bool kNarrow = kDType != DType::kF32;
+  constexpr bool kF16 = kDType == DType::kF16;
+  using State = HeadState<kKeyDim, kValueDim, kNarrow>;
+  constexpr int kPieceParts = kKeyDim / 8 / State::kPieces;
   constexpr int kWarps = State::kThreads / kWarpSize;
   __shared__ Update<kKeyDim, kValueDim> log[kDeltaLogEntries];
   __shared__ Token<kKeyDim, kValueDim> token;
@@ -169,9 +173,9 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
   State& state = *reinterpret_cast<State*>(layer.slots.unit(layer.matrices, seq.slot, head));
   const Rows window = layer.window(seq.slot);
   const int logged = seq.start & (kLogPeriod - 1);
-  Columns<kKeyDim> columns;
+  typename State::Piece stored[State::kPieces];
 #pragma unroll
-  for (int n = 0; n < kKeyDim / 8; ++n) columns.s[n] = __ldcs(&state.matrix[warp][n][lane]);
+  for (int n = 0; n < State::kPieces; ++n) stored[n] = __ldcs(state.own(n));
   for (int at = 16 * threadIdx.x; at < logged * sizeof(log[0]); at += 16 * State::kThreads) {
     copy_async(shared_address(log) + at, reinterpret_cast<const std::byte*>(state.log) + at);
   }
@@ -191,6 +195,12 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
 
   wait_copies<0>();
   __syncthreads();
+  Columns<kKeyDim> columns;
+  const auto elements = [&](int n) {
+    return reinterpret_cast<float*>(columns.s + n * kPieceParts);
+  };
+#pragma unroll
+  for (int n = 0; n < State::kPieces; ++n) State::unpack(stored[n], kF16, elements(n));
   for (int i = 0; i < logged; ++i) {
     columns.apply(log[i].decay, log[i].k, {log[i].u[column], log[i].u[column + 8]});
   }
@@ -251,7 +261,14 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
     }
     if (position + 1 == stored_end) {
 #pragma unroll
-      for (int n = 0; n < kKeyDim / 8; ++n) __stcs(&state.matrix[warp][n][lane], columns.s[n]);
+      for (int n = 0; n < State::kPieces; ++n) __stcs(state.own(n), State::pack(elements(n), kF16));
+    }
+    if (kNarrow && position + 1 < end && (position + 1) % kLogPeriod == 0) {
+#pragma unroll
+      for (float4& part : columns.s) {
+        round_state(part.x, part.y, kF16);
+        round_state(part.z, part.w, kF16);
+      }
     }
   }
 }
@@ -261,7 +278,10 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
 void run_recurrence(Queue& queue, const Layer& layer, int seqs) {
   const RecurrenceParams params{layer, seqs, queue.hopper() ? 2 * queue.sm_count() : 0};
   with_dims(layer.shape, [&](auto key_dim, auto value_dim) {
-    queue.launch(recurrence_kernel<key_dim, value_dim>,
+    const DType dtype = layer.shape.state_dtype;
+    queue.launch(dtype == DType::kF32   ? recurrence_kernel<key_dim, value_dim, DType::kF32>
+                 : dtype == DType::kF16 ? recurrence_kernel<key_dim, value_dim, DType::kF16>
+                                        : recurrence_kernel<key_dim, value_dim, DType::kBF16>,
                  {.grid = dim3(layer.shape.value_heads, seqs), .threads = 2 * value_dim}, params);
   });
 }

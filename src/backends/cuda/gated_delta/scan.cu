@@ -251,6 +251,18 @@ __device__ void scan_in_turn(Sums (&s)[kKeyDim / kPanelColumns], Stage<kKeyDim, 
   }
 }
 
+// Calls body(state, f16) for a head's unit, as its type lays it out.
+template <int kKeyDim, int kValueDim, typename Body>
+__device__ void with_state(std::byte* unit, DType dtype, Body body) {
+  if (dtype == DType::kF32) {
+    body(*reinterpret_cast<HeadState<kKeyDim, kValueDim, false>*>(unit), false);
+  } else if (dtype == DType::kF16) {
+    body(*reinterpret_cast<HeadState<kKeyDim, kValueDim, true>*>(unit), true);
+  } else {
+    body(*reinterpret_cast<HeadState<kKeyDim, kValueDim, true>*>(unit), false);
+  }
+}
+
 template <bool kHopper, int kKeyDim, int kValueDim>
 __global__ void __launch_bounds__(2 * kValueDim, 1)
     scan_kernel(const __grid_constant__ ScanParams p) {
@@ -259,51 +271,64 @@ __global__ void __launch_bounds__(2 * kValueDim, 1)
       shared_memory + -shared_address(shared_memory) % kTileAlignment / sizeof(uint4));
   const Layer& layer = p.layer;
   const int head = blockIdx.x;
-  const int warp = threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
   const Span span = p.runs[blockIdx.y].span;
   const Source<kKeyDim, kValueDim> source(p, p.runs[blockIdx.y].first_chunk, head);
   GatedNorm<kValueDim> norm(layer, span, head);
-  const auto state_of = [&](int slot) -> auto& {
-    return *reinterpret_cast<HeadState<kKeyDim, kValueDim>*>(
-        layer.slots.unit(layer.matrices, slot, head));
-  };
-  auto& state = state_of(span.slot);
+  const DType dtype = layer.shape.state_dtype;
+  std::byte* unit = layer.slots.unit(layer.matrices, span.slot, head);
   wait_for_previous();
   allow_next();  // Only now: the next `prepare` relies on the wait above.
 
-  Sums s[kKeyDim / kPanelColumns];
+  Sums s[kKeyDim / kPanelColumns] = {};
+  const auto elements = [&](int piece, int pieces) {
+    const int first = piece * (kKeyDim / 2 / pieces);
+    return &s[first / 32][first % 32];
+  };
+  if (span.position > 0) {
+    with_state<kKeyDim, kValueDim>(unit, dtype, [&]<typename State>(State& state, bool f16) {
 #pragma unroll
-  for (int n = 0; n < kKeyDim / 8; ++n) {
-    const float4 part = span.position == 0 ? float4{} : __ldcg(&state.matrix[warp][n][lane]);
-    float* to = &s[n / 8][n % 8 * 4];
-    to[0] = part.x, to[1] = part.y, to[2] = part.z, to[3] = part.w;
+      for (int n = 0; n < State::kPieces; ++n) {
+        State::unpack(__ldcg(state.own(n)), f16, elements(n, State::kPieces));
+      }
+    });
   }
-  const auto store = [&](HeadState<kKeyDim, kValueDim>& to) {
+  const auto store = [&]<typename State>(State& state, bool f16) {
 #pragma unroll
-    for (int n = 0; n < kKeyDim / 8; ++n) {
-      const float* from = &s[n / 8][n % 8 * 4];
-      to.matrix[warp][n][lane] = {from[0], from[1], from[2], from[3]};
+    for (int n = 0; n < State::kPieces; ++n) {
+      *state.own(n) = State::pack(elements(n, State::kPieces), f16);
     }
   };
-  const auto take_snapshot = [&](int chunk) {
+  const auto round = [&](bool f16) {
+#pragma unroll
+    for (Sums& panel : s) {
+#pragma unroll
+      for (int i = 0; i < 32; i += 2) round_state(panel[i], panel[i + 1], f16);
+    }
+  };
+  const auto end_chunk = [&](int chunk) {
     const int slot = p.snapshots[p.runs[blockIdx.y].first_chunk + chunk];
-    if (slot != kNoSnapshot) store(state_of(slot));
+    if (slot != kNoSnapshot) {
+      with_state<kKeyDim, kValueDim>(layer.slots.unit(layer.matrices, slot, head), dtype, store);
+    }
+    if (dtype == DType::kF32) return;
+    dtype == DType::kF16 ? round(true) : round(false);
   };
   const int chunks = ceil_div(span.rows, kChunkRows);
   if constexpr (kHopper) {
-    scan_pipelined(s, stages, source, norm, chunks, take_snapshot);
+    scan_pipelined(s, stages, source, norm, chunks, end_chunk);
   } else {
-    scan_in_turn(s, *stages, source, norm, chunks, take_snapshot);
+    scan_in_turn(s, *stages, source, norm, chunks, end_chunk);
   }
-  store(state);
 
-  // The matrix is up to date, so the log entries that generation will apply must do nothing.
-  for (int i = 0; i < ((span.position + span.rows) & (kLogPeriod - 1)); ++i) {
-    if (threadIdx.x < kKeyDim) state.log[i].k[threadIdx.x] = 0;
-    if (threadIdx.x < kValueDim) state.log[i].u[threadIdx.x] = 0;
-    if (threadIdx.x == 0) state.log[i].decay = 1;
-  }
+  with_state<kKeyDim, kValueDim>(unit, dtype, [&](auto& state, bool f16) {
+    store(state, f16);
+    // The matrix is up to date, so the log entries that generation will apply must do nothing.
+    for (int i = 0; i < ((span.position + span.rows) & (kLogPeriod - 1)); ++i) {
+      if (threadIdx.x < kKeyDim) state.log[i].k[threadIdx.x] = 0;
+      if (threadIdx.x < kValueDim) state.log[i].u[threadIdx.x] = 0;
+      if (threadIdx.x == 0) state.log[i].decay = 1;
+    }
+  });
 }
 
 }  // namespace

@@ -22,10 +22,14 @@ struct Piece {
 
 int length(const Sequence& sequence) { return sequence.prompt + sequence.generated; }
 
-std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences,
-                                     const Schedule& schedule) {
+// With `from`, only the sequences whose prompts are that long run, from that position on.
+std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences, const Schedule& schedule,
+                                     int from = 0) {
   std::vector<std::vector<Piece>> steps;
-  std::vector<int> done(sequences.size());
+  std::vector<int> done;
+  for (const Sequence& sequence : sequences) {
+    done.push_back(sequence.prompt >= from ? from : length(sequence));
+  }
   while (true) {
     std::vector<Piece> step;
     for (int seq = 0; seq < std::ssize(sequences) && std::ssize(step) < schedule.concurrency;
@@ -125,26 +129,73 @@ class Runner {
         is_judge_(is_judge) {}
 
   Grid run(const Schedule& schedule) {
+    PLAIT_CHECK(!paged_ || schedule.snapshots.empty());
     const int state_blocks = StateLayout(mixer_.decls).state_blocks();
-    StageSize size{.slots = static_cast<int>(sequences_.size()) + 2, .blocks = 3};
+    const int banks = 1 + 2 * static_cast<int>(schedule.snapshots.size());
+    StageSize size{.slots = banks * static_cast<int>(sequences_.size()) + 2, .blocks = 3};
     for (const Sequence& sequence : sequences_) {
       size.max_tokens = std::max(size.max_tokens, length(sequence) + 1);
-      size.blocks += state_blocks + (paged_ ? ceil_div(length(sequence), kPageTokens) : 0);
+      size.blocks += banks * state_blocks + (paged_ ? ceil_div(length(sequence), kPageTokens) : 0);
     }
     Stage stage(rig_, size, mixer_.decls);
     Grid result(DType::kBF16, selection_.size(), mixer_.output_cols);
-    for (const std::vector<Piece>& step : plan(sequences_, schedule)) {
-      const auto decodes = [](const Piece& piece) { return piece.generating && piece.rows == 1; };
-      const bool padded = schedule.padded && std::ranges::all_of(step, decodes);
-      run_step(stage, step, padded ? 3 : 0, result);
-    }
+    bank_ = 0;
+    run_from(0, stage, schedule, result);
+    for (int i = 0; i < std::ssize(schedule.snapshots); ++i) resume(i, stage, schedule, result);
     stage.expect_only_written(mixer_.own);
     return result;
   }
 
  private:
+  // Each sequence has a slot in each bank: its first, then one for each snapshot and one to resume.
+  int slot_of(int seq, int bank) const {
+    return (bank + 1) * static_cast<int>(sequences_.size()) - seq;
+  }
+
+  void run_from(int from, Stage& stage, const Schedule& schedule, Grid& result) {
+    for (const std::vector<Piece>& step : plan(sequences_, schedule, from)) {
+      for (const Piece& piece : step) {
+        describe(stage, piece);
+        if (from == 0) add_snapshots(stage, piece, schedule);
+      }
+      const auto decodes = [](const Piece& piece) { return piece.generating && piece.rows == 1; };
+      const bool padded = schedule.padded && std::ranges::all_of(step, decodes);
+      run_step(stage, step, padded ? 3 : 0, result);
+    }
+  }
+
+  void resume(int snapshot, Stage& stage, const Schedule& schedule, const Grid& result) {
+    const int from = schedule.snapshots[snapshot];
+    bank_ = 2 * snapshot + 2;
+    Grid again = result;
+    for (int seq = 0; seq < std::ssize(sequences_); ++seq) {
+      if (sequences_[seq].prompt < from) continue;
+      stage.give_state_blocks(slot_of(seq, bank_));
+      stage.copy_state(slot_of(seq, bank_ - 1), slot_of(seq, bank_));
+      // For a prompt that ends there, since generating rows start where the device says.
+      rig_.device().copy(stage.slots().lengths + slot_of(seq, bank_), &from, sizeof(from));
+      for (int position = from; position < length(sequences_[seq]); ++position) {
+        const int index = selection_.index(seq, position);
+        if (index >= 0) std::memset(again.row(index), kPoison, again.row_bytes());
+      }
+    }
+    run_from(from, stage, schedule, again);
+    expect_same_bits(again, result, str("Bits '{}', resumed at {}", schedule.name, from),
+                     [&](int row) { return selection_.name(row); });
+  }
+
+  // For the piece that was described last.
+  void add_snapshots(Stage& stage, const Piece& piece, const Schedule& schedule) const {
+    for (int i = 0; i < std::ssize(schedule.snapshots); ++i) {
+      const int rows_after = piece.start + piece.rows - schedule.snapshots[i];
+      if (piece.generating || rows_after < 0 || rows_after >= piece.rows) continue;
+      stage.add_snapshot(stage.writer().shape().rows - 1 - rows_after,
+                         slot_of(piece.seq, 2 * i + 1));
+    }
+  }
+
   void describe(Stage& stage, const Piece& piece) const {
-    const int slot = static_cast<int>(sequences_.size()) - piece.seq;
+    const int slot = slot_of(piece.seq, bank_);
     const int end = piece.start + piece.rows;
     if (piece.start == 0) stage.give_state_blocks(slot);
     if (paged_) stage.give_pages(slot, end);
@@ -156,7 +207,6 @@ class Runner {
   }
 
   void run_step(Stage& stage, std::span<const Piece> step, int padding, Grid& result) {
-    for (const Piece& piece : step) describe(stage, piece);
     const int real_rows = stage.writer().shape().rows;
     const int rows = real_rows + padding;
     const DeviceGrid x(rig_, DType::kBF16, rows, mixer_.input_cols);
@@ -225,6 +275,7 @@ class Runner {
   Tape tape_;
   bool paged_;
   bool is_judge_;
+  int bank_ = 0;  // In which the sequences are running.
 };
 
 }  // namespace

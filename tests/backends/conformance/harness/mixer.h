@@ -22,6 +22,9 @@ struct Schedule {
   int concurrency = kAll;  // Sequences in a step.
   bool staggered = false;  // At most one sequence joins in each step.
   bool padded = false;     // Steps that may be padded are, and run from a graph.
+  // Snapshots are taken where a prompt reaches these lengths. When all sequences have ended, each
+  // goes on again from each of its snapshots, in another slot. Not for ops with paged state.
+  std::vector<int> snapshots;
 };
 
 struct Scenario {

@@ -67,6 +67,19 @@ void Stage::give_pages(int slot, int tokens) {
   writer_.patch(SlotTable::kPages, slot, first, std::span(pages).subspan(first));
 }
 
+void Stage::add_snapshot(int row, int slot) {
+  for (int i = 0; i < layout_.state_blocks(); ++i) state_blocks_[slot].push_back(take_block());
+  writer_.add_snapshot(row, slot, state_blocks_[slot]);
+}
+
+void Stage::copy_state(int from_slot, int to_slot) {
+  std::vector<BlockCopy> copies(layout_.state_blocks());
+  for (size_t i = 0; i < copies.size(); ++i) {
+    copies[i] = {state_blocks_[from_slot].at(i), state_blocks_[to_slot].at(i)};
+  }
+  rig_.device().copy_blocks({slots().arena, slots().arena, layout_.block_bytes(), copies});
+}
+
 void Stage::run_step(const std::function<void()>& ops, int padding, Launch launch) {
   StepShape& shape = batch_.shape = writer_.shape();
   for (int* count :
@@ -75,6 +88,7 @@ void Stage::run_step(const std::function<void()>& ops, int padding, Launch launc
   }
   PLAIT_CHECK(shape.rows <= kMaxRows);
   batch_.prompts = writer_.prompts();
+  batch_.snapshots = writer_.snapshots();
 
   static std::vector<std::byte> descriptor(size_t{1} << 20);
   const size_t bytes = writer_.write(descriptor);
@@ -87,6 +101,7 @@ void Stage::run_step(const std::function<void()>& ops, int padding, Launch launc
       },
       launch);
   batch_.prompts = {};
+  batch_.snapshots = {};
   writer_.clear();
 }
 

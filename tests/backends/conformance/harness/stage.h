@@ -26,6 +26,11 @@ class Stage {
   // These add to the next step's patches.
   void give_state_blocks(int slot);
   void give_pages(int slot, int tokens);
+  // Gives `slot` state blocks, for the state after this row of the next step.
+  void add_snapshot(int row, int slot);
+
+  // Copies one slot's state blocks to another's.
+  void copy_state(int from_slot, int to_slot);
 
   // Runs begin_step with this many padding sequences, then `ops`. Clears the writer.
   void run_step(const std::function<void()>& ops, int padding = 0, Launch launch = Launch::kDirect);

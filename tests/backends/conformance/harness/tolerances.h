@@ -48,11 +48,25 @@ inline Tolerance carried_into(const MatrixShape& shape, const Tolerance& inputs)
 // way moves a score by up to about 2⁻⁵.
 inline constexpr Tolerance kAttention{.mean = 0x1p-8, .peak = 0x1p-5};
 
+// With an FP8 cache, one in 16 of those elements of k lands on the wrong E4M3 value, 16 times as
+// far away. The mean error stays as it was. This is not for keys that are exact until they are
+// stored.
+inline constexpr Tolerance kFp8Attention{.mean = kAttention.mean, .peak = 16 * kAttention.peak};
+
 // The chunked form rounds about eight operands to BF16 in a row, each by 2⁻⁹ on average. A head's
 // output can nearly cancel before it is normalised, so the size is taken across rows.
 inline constexpr Tolerance kChunkedDelta{.mean = 0x1p-7, .peak = 0x1p-3, .across_rows = true};
 
 // The recurrence is FP32 but for the convolution's output: √(2⁻¹⁸ · 2⁻⁷) by the rule above.
 inline constexpr Tolerance kRecurrentDelta{.mean = 0x1p-12, .peak = 0x1p-5, .across_rows = true};
+
+// What a 16-bit state adds. A rounding moves an element by a quarter of a step on average, and by
+// half a step at most. Their signs are random, and back ends need not round after the same rows.
+// One output sums many elements, so it is within eight times the mean.
+inline Tolerance state_rounding(DType dtype, int roundings) {
+  if (dtype == DType::kF32) return {};
+  const double mean = (dtype == DType::kF16 ? 0x1p-10 : 0x1p-7) / 4 * std::sqrt(roundings);
+  return {.mean = mean, .peak = 8 * mean, .across_rows = true};
+}
 
 }  // namespace plait::conformance
