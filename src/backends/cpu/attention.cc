@@ -93,7 +93,7 @@ class Attention {
         floats_(context, scope, dim_ + 2 * args.rope.pairs),
         key_(context, scope, dim_),
         widened_(context, scope, fp8_ ? 2 * kPageTokens * dim_ : 0),
-        tiles_(kernels_, scope, context.pool.threads() * task_queries_, dim_, WeightFormat::kBF16),
+        tiles_(kernels_.vectors, scope, context.pool.threads() * task_queries_, dim_),
         softmax_(context, scope, task_queries_),
         sums_(context, scope, task_queries_ * dim_) {
     const size_t queries =

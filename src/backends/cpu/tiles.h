@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "backends/cpu/context.h"
-#include "ops/weights.h"
 
 namespace plait::cpu {
 
@@ -30,8 +29,6 @@ class Tiles {
 
   Tiles() = default;
   Tiles(const TileKernel& kernel, Scratch::Scope& scope, int rows, int cols, int groups = 0);
-  Tiles(const Kernels& kernels, Scratch::Scope& scope, int rows, int cols, WeightFormat)
-      : Tiles(kernels.vectors, scope, rows, cols) {}
 
   int rows() const { return rows_; }
   int64_t row_bytes() const { return row_bytes_; }

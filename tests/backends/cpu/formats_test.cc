@@ -46,10 +46,12 @@ constexpr float kOne = 1;
 uint8_t finite_e4m3(int code) { return (code & 0x7f) == 0x7f ? 0 : code; }
 
 TEST(Formats, EveryE4M3CodeExpandsExactly) {
-  std::vector<uint8_t> codes;
-  std::vector<float> want;
-  for (int code = 0; code < 256; ++code)
-    want.push_back(e4m3_to_float(codes.emplace_back(finite_e4m3(code))));
+  std::vector<uint8_t> codes(256);
+  std::vector<float> want(codes.size());
+  for (int code = 0; code < 256; ++code) {
+    codes[code] = finite_e4m3(code);
+    want[code] = e4m3_to_float(codes[code]);
+  }
   expect_weights(
       {{WeightFormat::kFP8Row, 1, 1, 256, false, {InputRule::kBF16}},
        {{.data = codes.data(), .dtype = DType::kF8E4M3, .rows = 1, .row_scales = &kOne}}},

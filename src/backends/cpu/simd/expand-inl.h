@@ -161,9 +161,7 @@ struct ToPanel {
     }
   }
 
-  HWY_INLINE void advance() {
-    step += kTileStep * kPanelWidth * sizeof(TileElement) / sizeof(float);
-  }
+  HWY_INLINE void advance() { step += kTileStep / (kDotsBF16 ? 2 : 1) * kPanelWidth; }
 };
 
 // In the order of add_pair.

@@ -40,7 +40,7 @@ const Kernels& kernels() {
                                 .vectors = kVectorKernel,
                                 .bf16 = kVectorKernel,
                                 .int8 = kIntegerKernel<WideningDot>,
-                                .pack_row = pack_row,
+                                .pack_row = kVectorKernel.pack_row,
                                 .product = product,
                                 .expanded_depth = kExpandedDepth,
                                 .expand = expand,

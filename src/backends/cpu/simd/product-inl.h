@@ -39,8 +39,6 @@ void pack_row_as(const uint16_t* x, int depth, std::byte* tile, int rows, int ro
   }
 }
 
-inline constexpr auto* pack_row = pack_row_as<TileElement, kTileStep>;
-
 // With few rows there are registers to cross the whole panel, and so to read it in order.
 constexpr int vectors_for(int rows) {
   return std::min(kPanelWidth / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2);
@@ -172,7 +170,7 @@ inline constexpr TileKernel kVectorKernel{
     .element_bytes = sizeof(TileElement),
     .lane_inputs = 2,
     .cache_bytes = kCacheBytes,
-    .pack_row = pack_row,
+    .pack_row = pack_row_as<TileElement, kTileStep>,
     .product = whole_product<uint16_t>};
 
 }  // namespace plait::cpu::HWY_NAMESPACE
