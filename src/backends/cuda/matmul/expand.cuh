@@ -1,9 +1,12 @@
 // Products of pieces (weights/pieces.h) with BF16 rows. The weights are expanded in registers, and
 // are the left operand of mma.sync, so eight rows cost no more than one.
 //
-// Order     A piece's partial sum takes its columns from first to last, 16 at a time.
-// Roofline  Four bits take 15 instructions for each mma. Memory at full speed would leave room
-// for 37.
+// Order     A piece's partial sum takes its columns from first to last, 16 at a time. INT4 groups
+// of
+//           128 or more are summed 128 columns at a time, and scaled afterwards.
+// Roofline  The instructions that expand: 11 for each mma with such groups, and 15 otherwise.
+// Nearly
+//           all issue at half rate, so that memory at full speed would leave room for about 20.
 #pragma once
 
 #include "backends/cuda/ptx/common.cuh"
@@ -78,21 +81,30 @@ __device__ __forceinline__ uint32_t& pair_of(Fragments& out, int row, int pair) 
   return out[pair / 2][pair % 2 * 2 + row];
 }
 
-__device__ __forceinline__ void from_int4(const PieceFormat& format, const std::byte* piece,
-                                          int step, uint2 words, Fragments& out) {
-  const std::byte* scale = piece + kPieceElementBytes + (step >> format.group_shift) * 32 +
-                           threadIdx.x % kWarpSize / 4 * 4;
-  const auto scales = load<uint32_t>(scale);
-  const uint32_t zeros =
-      format.zeros ? load<uint32_t>(scale + format.int4_scale_bytes()) : k128 + kInt4Zero * kBoth;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int row = i / 4;
-    const uint32_t raised =
-        masked_or<15 * kBoth>((row == 0 ? words.x : words.y) >> i % 4 * 4, k128);
-    pair_of(out, row, i % 4) = times(minus(raised, of_row(zeros, row)), of_row(scales, row));
+struct Int4Group {
+  uint32_t scales;
+  uint32_t zeros;  // With 128 added.
+
+  __device__ Int4Group(const PieceFormat& format, const std::byte* piece, int group) {
+    const std::byte* from =
+        piece + kPieceElementBytes + group * 32 + threadIdx.x % kWarpSize / 4 * 4;
+    scales = load<uint32_t>(from);
+    zeros =
+        format.zeros ? load<uint32_t>(from + format.int4_scale_bytes()) : k128 + kInt4Zero * kBoth;
   }
-}
+
+  template <bool kScaled>
+  __device__ void expand(uint2 words, Fragments& out) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = i / 4;
+      const uint32_t raised =
+          masked_or<15 * kBoth>((row == 0 ? words.x : words.y) >> i % 4 * 4, k128);
+      const uint32_t integers = minus(raised, of_row(zeros, row));
+      pair_of(out, row, i % 4) = kScaled ? times(integers, of_row(scales, row)) : integers;
+    }
+  }
+};
 
 // Placed so, a code is its value times 2⁻¹²⁶, whether it is normal or not.
 template <WeightFormat kFormat>
@@ -158,7 +170,7 @@ __device__ __forceinline__ void multiply(const PieceFormat& format, const std::b
         const uint2 two =
             within == 0 ? uint2{words[s].x, words[s].y} : uint2{words[s].z, words[s].w};
         if constexpr (kFormat == WeightFormat::kInt4) {
-          from_int4(format, piece, step, two, weights[s]);
+          Int4Group(format, piece, step >> format.group_shift).expand<true>(two, weights[s]);
         } else if constexpr (kStepsInRun == 2) {
           from_e2m1<kFormat>(piece, step, two, weights[s]);
         } else {
@@ -177,6 +189,50 @@ __device__ __forceinline__ void multiply(const PieceFormat& format, const std::b
   }
 }
 
+template <int kStrips, int kTiles, typename Inputs>
+__device__ __forceinline__ void multiply_wide_groups(const PieceFormat& format,
+                                                     const std::byte* first, Inputs inputs,
+                                                     float (&sums)[kStrips][kTiles][4]) {
+  constexpr int kSteps = 1 << kWideGroupShift;
+  constexpr int kUnrolled = kStrips * kTiles > 4 ? 1 : 2;
+#pragma unroll kUnrolled
+  for (int group = 0; group < 2; ++group) {
+    Fragments weights[kStrips][kSteps];
+    uint32_t scales[kStrips];
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      const std::byte* piece = first + s * format.bytes;
+      const Int4Group own(format, piece, group);
+      scales[s] = own.scales;
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const auto words =
+            load<uint4>(piece + 512 * (2 * group + run) + threadIdx.x % kWarpSize * 16);
+        own.expand<false>({words.x, words.y}, weights[s][2 * run]);
+        own.expand<false>({words.z, words.w}, weights[s][2 * run + 1]);
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float unscaled[kStrips][4] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const uint4 x = inputs(kSteps * group + step, tile);
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) mma_bf16(unscaled[s], weights[s][step][0], x.x, x.y);
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) mma_bf16(unscaled[s], weights[s][step][1], x.z, x.w);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kStrips; ++i) {
+        const int s = i / 4;
+        float& sum = sums[s][tile][i % 4];
+        sum = fmaf(unscaled[s][i % 4], i % 4 < 2 ? bf16_low(scales[s]) : bf16_high(scales[s]), sum);
+      }
+    }
+  }
+}
+
 }  // namespace expand
 
 // Adds consecutive pieces in shared memory, each times kTiles tiles of eight rows. For lane 4g + t,
@@ -186,6 +242,8 @@ template <int kStrips, int kTiles, typename Inputs>
 __device__ __forceinline__ void multiply_pieces(const PieceFormat& format, const std::byte* first,
                                                 Inputs inputs, float (&sums)[kStrips][kTiles][4]) {
   using enum WeightFormat;
+  if (format.group_shift == kWideGroupShift)
+    return expand::multiply_wide_groups(format, first, inputs, sums);
   if (format.format == kInt4) return expand::multiply<kInt4>(format, first, inputs, sums);
   if (format.format == kNVFP4) return expand::multiply<kNVFP4>(format, first, inputs, sums);
   if (format.format == kMXFP4) return expand::multiply<kMXFP4>(format, first, inputs, sums);

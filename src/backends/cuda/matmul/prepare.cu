@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   RowReader<kWarps, kHeldSpans> reader(p.rows, first, min(p.rows_per_block, p.rows.count - first));
   if (!p.rows.settled) wait_for_previous();
 
-  const auto write = [&](int index, int col, uint4 values, [[maybe_unused]] float range = 0) {
+  reader.read<kByRow>(span_sums, [&](int index, int col, uint4 values, float range) {
     const int row = first + index;
     if (p.bf16.data != nullptr && 2 * col < p.bf16.row_bytes) {
       std::byte* to = p.bf16.at(row, 2 * col);
@@ -48,12 +48,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
         to.scales[int64_t{col / kScaleBlock} * to.scale_stride + row] = quantized.scale;
       }
     }
-  };
-  if constexpr (kByRow) {
-    reader.read_with_ranges(span_sums, write);
-  } else {
-    reader.read(span_sums, write);
-  }
+  });
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.cleared_count;
        i += gridDim.x * blockDim.x) {
     p.cleared[i] = 0;
@@ -63,7 +58,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
 
 void launch(Queue& queue, PrepareParams params) {
   const int spans = params.rows.spans();
-  const bool many = params.rows.count > 8 * queue.sm_count();
+  // With fewer blocks, the next kernel finds more multiprocessors free, and starts fetching sooner.
+  const bool many = params.rows.count > (spans <= kWarps / 4 ? 1 : 8) * queue.sm_count();
   params.rows_per_block = many ? std::max(1, kWarps * kHeldSpans / spans) : 1;
   queue.launch(params.coding.by_row ? prepare_kernel<true> : prepare_kernel<false>,
                {.grid = dim3(ceil_div(params.rows.count, params.rows_per_block)),

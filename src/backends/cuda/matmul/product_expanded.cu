@@ -28,7 +28,7 @@ PLAIT_HOST_DEVICE int stage_bytes(const PieceFormat& pieces, int rows) {
   return rows * kLineBytes + 2 * kWarps * pieces.bytes;
 }
 
-__device__ int warp_index() { return threadIdx.x / kWarpSize; }
+__device__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 __device__ int lane_index() { return threadIdx.x % kWarpSize; }
 
 struct Strip {
@@ -36,52 +36,129 @@ struct Strip {
   int index;
 };
 
-__device__ Strip own_strip(const Tile& tile, int which) {
-  const int first = tile.first_col / kStripRows;
-  if (tile.weight->gated) return {tile.section + which, first + warp_index()};
-  return {tile.section, first + 2 * warp_index() + which};
-}
+// A Tile with no pointer into the kernel's parameters, which would be slow to follow.
+struct Work {
+  int expert;  // Negative without lists.
+  int first_row;
+  int rows;
+  int first_strip;
+
+  __device__ bool shared(const Product& p) const { return expert == p.lists.experts; }
+
+  __device__ Strip strip(const Product& p, int which) const {
+    const int matrix = shared(p) ? 0 : max(expert, 0);
+    if (p.weight.gated) return {2 * matrix + which, first_strip + warp_index()};
+    return {matrix, first_strip + 2 * warp_index() + which};
+  }
+
+  __device__ PackedMatrix weight(const Product& p) const {
+    PackedMatrix own = p.weight;
+    if (shared(p)) {
+      own.elements = p.shared.elements;
+      own.scales = p.shared.scales;
+      own.row_scales = p.shared.row_scales;
+    }
+    return own;
+  }
+
+  // Negative if the tile has no such row.
+  __device__ int output_row(const Product& p, int i) const {
+    if (i >= rows) return -1;
+    return expert < 0 ? first_row + i
+                      : __ldcg(p.lists.rows + int64_t{expert} * p.lists.capacity + first_row + i);
+  }
+};
+
+// The block's tiles, in turn. A warp's lanes look up 32 at once.
+template <int kRows>
+class WorkList {
+ public:
+  using Schedule = TileSchedule<kRows, kExpandedHalf>;
+
+  __device__ WorkList(const Product& p, const Schedule& schedule) : p_(p), schedule_(schedule) {}
+
+  __device__ bool has_next() const { return blockIdx.x + taken_ * gridDim.x < schedule_.count(); }
+
+  __device__ Work next() {
+    if (taken_ % kWarpSize == 0) look_up();
+    const int lane = taken_++;
+    const int sizes = __shfl_sync(kAllLanes, sizes_, lane);
+    return {.expert = __shfl_sync(kAllLanes, expert_, lane),
+            .first_row = __shfl_sync(kAllLanes, first_row_, lane),
+            .rows = sizes & 0xff,
+            .first_strip = sizes >> 8};
+  }
+
+ private:
+  __device__ void look_up() {
+    const Tile tile =
+        schedule_.at(min(blockIdx.x + (taken_ + lane_index()) * gridDim.x, schedule_.count() - 1));
+    expert_ = tile.list == nullptr        ? -1
+              : tile.weight == &p_.shared ? p_.lists.experts
+                                          : tile.section >> (p_.weight.gated ? 1 : 0);
+    first_row_ = tile.first_row;
+    sizes_ = tile.first_col / kStripRows << 8 | tile.rows;
+  }
+
+  const Product& p_;
+  const Schedule& schedule_;
+  unsigned taken_ = 0;
+  int expert_ = 0;
+  int first_row_ = 0;
+  int sizes_ = 0;
+};
 
 template <int kRows>
 class Fetcher {
  public:
-  using Schedule = TileSchedule<kRows, kExpandedHalf>;
+  __device__ Fetcher(const Product& p, const WorkList<kRows>& list) : p_(p), list_(list) {}
 
-  __device__ Fetcher(const Product& p, const Schedule& schedule) : p_(p), schedule_(schedule) {}
+  // Needs nothing of the kernel before, but for the lists.
+  __device__ void prefetch_first_tile() const {
+#if PLAIT_HOPPER
+    constexpr int kMostPieces = 16;
+    if (!list_.has_next()) return;
+    const Work work = WorkList<kRows>(list_).next();
+    const Strip strip = work.strip(p_, lane_index());
+    if (lane_index() >= 2) return;
+    bulk_prefetch(work.weight(p_).piece(strip.section, strip.index, 0),
+                  min(p_.weight.blocks, kMostPieces) * p_.weight.pieces.bytes);
+#endif
+  }
 
   // Starts to copy the block's next stage, if there is one.
   __device__ void fetch(uint32_t stage) {
-    if (index_ < schedule_.count()) {
-      if (block_ == 0) look_up();
+    if (blocks_left_ == 0 && list_.has_next()) start(list_.next());
+    if (blocks_left_ > 0) {
       fetch_pieces(stage + kRows * kLineBytes);
       fetch_rows(stage);
-      if (++block_ == p_.weight.blocks) block_ = 0, index_ += gridDim.x;
+      --blocks_left_;
     }
     commit_copies();
   }
 
  private:
-  __device__ void look_up() {
-    const Tile tile = schedule_.at(index_);
+  __device__ void start(const Work& work) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const Strip strip = own_strip(tile, which);
-      pieces_[which] = tile.weight->piece(strip.section, strip.index, 0) + 16 * lane_index();
+      const Strip strip = work.strip(p_, which);
+      pieces_[which] = work.weight(p_).piece(strip.section, strip.index, 0) + 16 * lane_index();
     }
-    const int own = warp_index() + kWarps * lane_index();
-    row_ = own < tile.rows ? tile.output_row(own) : -1;
+    row_ = work.output_row(p_, warp_index() + kWarps * lane_index());
+    own_rows_ = (work.rows + kWarps - 1 - warp_index()) / kWarps;
+    blocks_left_ = p_.weight.blocks;
+    byte_ = 16 * lane_index();
   }
 
   __device__ void fetch_pieces(uint32_t to) {
     const int bytes = p_.weight.pieces.bytes;
+    const bool has_scales = kPieceElementBytes + 16 * lane_index() < bytes;
     to += 2 * warp_index() * bytes + 16 * lane_index();
 #pragma unroll
     for (const std::byte*& from : pieces_) {
 #pragma unroll
-      for (int at = 0; at <= kPieceElementBytes; at += 512) {
-        if (at < kPieceElementBytes || at + 16 * lane_index() < bytes)
-          copy_async(to + at, from + at);
-      }
+      for (int at = 0; at < kPieceElementBytes; at += 512) copy_async(to + at, from + at);
+      if (has_scales) copy_async(to + kPieceElementBytes, from + kPieceElementBytes);
       from += bytes;
       to += bytes;
     }
@@ -89,23 +166,30 @@ class Fetcher {
 
   // A warp takes every fourth row.
   __device__ void fetch_rows(uint32_t to) {
-    if (block_ == 0 && row_ >= 0) row_ /= p_.outputs_per_input;
+    const Activations& x = p_.x;
     const int bytes = 2 * p_.weight.pieces.cols();
-    const int byte = block_ * bytes + 16 * lane_index();
-    const bool inside = byte < p_.x.row_bytes;
+    if (blocks_left_ == p_.weight.blocks && p_.outputs_per_input > 1) row_ /= p_.outputs_per_input;
+    const bool inside = static_cast<int>(byte_) < x.row_bytes;
+    const std::byte* block = x.data + (inside ? byte_ / kBlockBytes : 0) * x.block_stride;
+    const int within = inside ? byte_ % kBlockBytes : 0;
+    const int twist = x.swizzled ? 0x70 : 0;
+    const auto row_stride = static_cast<uint32_t>(x.row_stride);
     to += warp_index() * kLineBytes + 16 * lane_index();
-#pragma unroll 4
-    for (int i = 0; i < kRows / kWarps; ++i) {
-      const int row = __shfl_sync(kAllLanes, row_, i);
-      if (row < 0 || 16 * lane_index() >= bytes) continue;
-      copy_async(to + i * kWarps * kLineBytes, p_.x.at(row, inside ? byte : 0), inside);
+#pragma unroll(kRows > 16 ? 4 : 1)
+    for (int i = 0; i < own_rows_; ++i) {
+      const uint32_t row = __shfl_sync(kAllLanes, row_, i);
+      if (16 * lane_index() >= bytes) continue;
+      copy_async(to + i * kWarps * kLineBytes,
+                 block + uint64_t{row} * row_stride + (within ^ (16 * row & twist)), inside);
     }
+    byte_ += bytes;
   }
 
   const Product& p_;
-  const Schedule& schedule_;
-  int index_ = blockIdx.x;
-  int block_ = 0;
+  WorkList<kRows> list_;
+  int blocks_left_ = 0;
+  unsigned byte_ = 0;  // The lane's, along a row.
+  int own_rows_ = 0;
   int row_ = -1;  // Of the input: the warp's, one in each lane.
   const std::byte* pieces_[2] = {};
 };
@@ -148,20 +232,6 @@ __device__ __forceinline__ void store_four(const Output& out, int row, int col,
 }
 
 template <int kRows>
-__device__ void prefetch_first_tile(
-    [[maybe_unused]] const Product& p,
-    [[maybe_unused]] const TileSchedule<kRows, kExpandedHalf>& schedule) {
-#if PLAIT_HOPPER
-  constexpr int kMostPieces = 8;
-  if (lane_index() >= 2 || blockIdx.x >= schedule.count()) return;
-  const Tile tile = schedule.at(blockIdx.x);
-  const Strip strip = own_strip(tile, lane_index());
-  bulk_prefetch(tile.weight->piece(strip.section, strip.index, 0),
-                min(p.weight.blocks, kMostPieces) * p.weight.pieces.bytes);
-#endif
-}
-
-template <int kRows>
 __global__ void __launch_bounds__(kThreads, most_blocks_per_sm(kRows))
     product_kernel(const __grid_constant__ Product p) {
   constexpr int kTiles = kRows / 8;
@@ -172,29 +242,29 @@ __global__ void __launch_bounds__(kThreads, most_blocks_per_sm(kRows))
   const TileSchedule<kRows, kExpandedHalf> schedule(
       p, *reinterpret_cast<ExpertTiles*>(memory + kStages * bytes));
   allow_next();  // No sooner, since the next product may read the lists without waiting.
-  if (p.expert_count == 0 || p.lists_settled) prefetch_first_tile(p, schedule);
+  WorkList<kRows> list(p, schedule);
+  Fetcher<kRows> fetcher(p, list);
+  if (p.expert_count == 0 || p.lists_settled) fetcher.prefetch_first_tile();
   wait_for_previous();
 
-  Fetcher<kRows> fetcher(p, schedule);
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage)
     fetcher.fetch(shared_address(memory) + stage * bytes);
   int stage = 0;
-  for (int index = blockIdx.x; index < schedule.count(); index += gridDim.x) {
-    const Tile tile = schedule.at(index);
-    const Strip strips[2] = {own_strip(tile, 0), own_strip(tile, 1)};
+  while (list.has_next()) {
+    const Work work = list.next();
+    const PackedMatrix weight = work.weight(p);
+    const Strip strips[2] = {work.strip(p, 0), work.strip(p, 1)};
     int rows[kTiles];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      const int own = 8 * i + lane_index() % 4 * 2 + odd_quad();
-      rows[i] = own < tile.rows ? tile.output_row(own) : -1;
-    }
+    for (int i = 0; i < kTiles; ++i)
+      rows[i] = work.output_row(p, 8 * i + lane_index() % 4 * 2 + odd_quad());
     float factors[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Strip strip = strips[i / 2];
       factors[i / 2][i % 2] =
-          tile.weight->factor(strip.section, first_output(strip) + odd_quad() + i % 2 * 2).scale;
+          weight.factor(strip.section, first_output(strip) + odd_quad() + i % 2 * 2).scale;
     }
 
     float sums[2][kTiles][4] = {};
@@ -204,8 +274,7 @@ __global__ void __launch_bounds__(kThreads, most_blocks_per_sm(kRows))
       if (p.weight.scales != nullptr) {
 #pragma unroll
         for (int s = 0; s < 2; ++s) {
-          scales[s] =
-              tile.weight->scales_of(strips[s].section, strips[s].index * kStripRows)[block];
+          scales[s] = weight.scales_of(strips[s].section, strips[s].index * kStripRows)[block];
         }
       }
       wait_copies<kStages - 2>();

@@ -21,6 +21,14 @@ struct Block {
   float2 second;
 };
 
+__device__ __forceinline__ void prefetch_row_scales(const Product& p, const Tile& tile, int half,
+                                                    int which) {
+  const int padded = p.weight.padded_rows;
+  const int first = p.weight.gated ? which * padded + tile.first_col
+                                   : min(tile.first_col + which * half, padded - half);
+  bulk_prefetch(tile.weight->row_scales + tile.section * padded + first, half * sizeof(float));
+}
+
 // Integer sums have no order to keep, so they stay in the tensor cores' accumulators, and a block
 // is started before the one before it has ended.
 template <int kHalf, typename Acquire, typename Release>
@@ -135,6 +143,9 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
       continue;
     }
     const Corner corner = corner_of(tile, warp * 16);
+    if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr && warp == 0 && lane < 2) {
+      prefetch_row_scales(p, tile, kHalf, lane);
+    }
     Accumulators<kHalf> acc;
     if constexpr (kOperand == Operand::kInt8) {
       sum_integers(p.weight.blocks, acquire, release, acc);

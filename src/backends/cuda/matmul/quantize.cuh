@@ -25,9 +25,11 @@ __device__ __forceinline__ uint2 pack_int8(const float (&values)[8], float facto
   uint32_t words[2] = {};
 #pragma unroll
   for (int i = 6; i >= 0; i -= 2) {
-    // The first clamp keeps the sum from overflowing.
+    // Adding 1.5 · 2²³ rounds, and leaves the integer in the low bits. Far above that range the
+    // bits still grow, and so saturate.
+    constexpr float kShift = 0x1.8p23F;
     const auto round = [&](float value) {
-      return __float2int_rn(fminf(fmaxf(value * factor, -512), 512)) + zero;
+      return __float_as_int(fmaxf(value * factor, -512) + kShift) + (zero - __float_as_int(kShift));
     };
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
         : "+r"(words[i / 4])
@@ -83,7 +85,7 @@ __device__ __forceinline__ Quantized quantize_by_row(uint4 bf16, float largest,
   const float scale = coding.scale != 0 ? coding.scale
                       : integers        ? activation_scale<127>(largest)
                                         : activation_scale(largest);
-  const float factor = __frcp_rn(scale);
+  const float factor = inverse_scale(scale);
   return {integers ? pack_int8(values, factor, coding.zero) : pack_e4m3(values, factor), scale};
 }
 

@@ -22,38 +22,34 @@ class RowReader {
     if (normed()) load_weights(0);
   }
 
-  // Calls sink(row, col, eight BF16 values) from whole warps; the last span is padded with zeros.
-  // `sums` is shared memory for a float per span. All threads of the block must come here.
-  template <typename Sink>
+  // Calls sink(row, col, eight BF16 values, range) from whole warps; the last span is padded with
+  // zeros. With kRanges, the range is the row's greatest magnitude. `sums` is shared memory for two
+  // floats per span. All threads of the block must come here.
+  template <bool kRanges, typename Sink>
   __device__ void read(float* sums, Sink sink) {
-    sum_all_squares(sums);
-    finish_spans(sums, !normed() || has(kHeld), normed(),
-                 [&](int, Place place, uint4 values) { sink(place.row, place.col, values); });
-  }
-
-  // The same, but the sink also gets the row's greatest magnitude, and `sums` has two floats a
-  // span.
-  template <typename Sink>
-  __device__ void read_with_ranges(float* sums, Sink sink) {
-    const int lane = threadIdx.x % kWarpSize;
     auto* ranges = reinterpret_cast<uint32_t*>(sums + total_);
-    const bool rereads = has(kHeld);
-    sum_all_squares(sums);
-    finish_spans(sums, !normed() || rereads, normed(), [&](int held, Place place, uint4 packed) {
-      float values[8];
-      unpack_bf16(values_[held] = packed, values);
-      const uint32_t range =
-          __reduce_max_sync(kAllLanes, __float_as_uint(largest_magnitude(values)));
-      if (lane == 0) ranges[place.row * spans_ + place.col / kSpanElements] = range;
-    });
-    __syncthreads();
-    if (rereads && normed()) load_weights(0);
-    finish_spans(sums, rereads, rereads && normed(), [&](int, Place place, uint4 values) {
-      uint32_t range = 0;
-#pragma unroll 1
-      for (int span = lane; span < spans_; span += kWarpSize)
-        range = max(range, ranges[place.row * spans_ + span]);
-      sink(place.row, place.col, values, __uint_as_float(__reduce_max_sync(kAllLanes, range)));
+    const bool surveys = normed() || kRanges;
+    if (surveys) {
+      for_each_span(true, kRanges && normed(), [&](int span, int held) {
+        if (normed()) sum_squares(values_[held], sums + span);
+        if (kRanges) find_range(held, ranges + span);
+      });
+      __syncthreads();
+      if (kRanges && normed() && has(kHeld)) load_weights(0);
+    }
+    int known_row = -1;
+    float factor = 0;
+    float range = 0;
+    for_each_span(!surveys || has(kHeld), normed(), [&](int span, int held) {
+      const Place place = place_of(span);
+      if (surveys && place.row != known_row) {
+        known_row = place.row;
+        if (kRanges) range = row_range(ranges + place.row * spans_);
+        if (normed()) factor = norm_factor(sums + place.row * spans_);
+        // Rounding keeps the order of magnitudes, so the greatest stays the greatest.
+        if (kRanges && normed()) range = round_bf16(range * factor);
+      }
+      sink(place.row, place.col, normed() ? normalize(held, factor) : values_[held], range);
     });
   }
 
@@ -110,27 +106,6 @@ class RowReader {
     }
   }
 
-  __device__ void sum_all_squares(float* sums) {
-    if (!normed()) return;
-    for_each_span(true, false,
-                  [&](int span, int held) { sum_squares(values_[held], sums + span); });
-    __syncthreads();
-  }
-
-  template <typename Visit>
-  __device__ void finish_spans(const float* sums, bool loads, bool norms, Visit visit) {
-    int factor_row = -1;
-    float factor = 0;
-    for_each_span(loads, norms, [&](int span, int held) {
-      const Place place = place_of(span);
-      if (norms && place.row != factor_row) {
-        factor_row = place.row;
-        factor = norm_factor(sums + place.row * spans_);
-      }
-      visit(held, place, norms ? scale(values_[held], factor, weights_[held]) : values_[held]);
-    });
-  }
-
   __device__ static void sum_squares(uint4 packed, float* to) {
     float values[8];
     unpack_bf16(packed, values);
@@ -148,14 +123,40 @@ class RowReader {
     return rsqrtf(fmaf(sum, rows_.inverse_width, rows_.norm.epsilon));
   }
 
-  __device__ static uint4 scale(uint4 packed, float factor, const Weights& w) {
+  // Times the norm's weights, if there are any.
+  __device__ void weigh(int held, float (&values)[8]) const {
+    unpack_bf16(values_[held], values);
+    if (!normed()) return;
+    const Weights& w = weights_[held];
     const float weights[8] = {w.low.x,  w.low.y,  w.low.z,  w.low.w,
                               w.high.x, w.high.y, w.high.z, w.high.w};
-    float values[8];
-    unpack_bf16(packed, values);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = values[i] * factor * weights[i];
+    for (int i = 0; i < 8; ++i) values[i] *= weights[i];
+  }
+
+  __device__ uint4 normalize(int held, float factor) const {
+    float values[8];
+    weigh(held, values);
+#pragma unroll
+    for (float& value : values) value *= factor;
     return pack_bf16(values);
+  }
+
+  __device__ void find_range(int held, uint32_t* to) const {
+    float values[8];
+    weigh(held, values);
+    const uint32_t range = __reduce_max_sync(kAllLanes, __float_as_uint(largest_magnitude(values)));
+    if (threadIdx.x % kWarpSize == 0) *to = range;
+  }
+
+  __device__ float row_range(const uint32_t* ranges) const {
+    const int lane = threadIdx.x % kWarpSize;
+    uint32_t range = ranges[min(lane, spans_ - 1)];
+#pragma unroll 1
+    for (int first = kWarpSize; first < spans_; first += kWarpSize) {
+      range = max(range, ranges[min(first + lane, spans_ - 1)]);
+    }
+    return __uint_as_float(__reduce_max_sync(kAllLanes, range));
   }
 
   const Rows& rows_;

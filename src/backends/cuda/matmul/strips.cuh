@@ -123,7 +123,7 @@ class StripStream {
   // zero.
   template <typename Reader, typename CodingOf>
   __device__ void read_lines(Reader& reader, int joined_blocks, CodingOf coding_of) const {
-    const auto write = [&](int row, int col, uint4 values, [[maybe_unused]] float range = 0) {
+    const auto write = [&](int row, int col, uint4 values, float range) {
       const unsigned line = joined_blocks > 0 ? 0 : row;
       if (expands()) {
         col += row * joined_blocks * weight_.pieces.cols();
@@ -143,11 +143,7 @@ class StripStream {
         *reinterpret_cast<uint4*>(to) = values;
       }
     };
-    if constexpr (kByRow) {
-      reader.read_with_ranges(at<float>(layout_.partials), write);
-    } else {
-      reader.read(at<float>(layout_.partials), write);
-    }
+    reader.template read<kByRow>(at<float>(layout_.partials), write);
     fence_async_proxy();
     __syncthreads();
   }
@@ -185,8 +181,12 @@ class StripStream {
     const float* weights = at<float>(layout_.weight_scales) + strip * layout_.blocks() + block;
     if (integers()) {
       int total = -factor.offset;
-#pragma unroll 8
-      for (int i = 0; i < count; ++i) total += __float_as_int(terms[i]);
+#pragma unroll 4
+      for (int i = 0; i < count; i += 4) {
+        const int4 four = *reinterpret_cast<const int4*>(terms + i);
+        total += four.x + (i + 1 < count ? four.y : 0) + (i + 2 < count ? four.z : 0) +
+                 (i + 3 < count ? four.w : 0);
+      }
       return __int2float_rn(total) * (*inputs * factor.scale);
     }
     if (expands()) {

@@ -17,6 +17,7 @@ namespace plait::cuda {
 inline constexpr int kStripRows = 16;
 inline constexpr int kPieceElementBytes = kStripRows * 128;
 inline constexpr int kStepCols = 32;
+inline constexpr int kWideGroupShift = 2;
 
 // Rows of an input in shared memory are this much further apart than they are long, so that two
 // of them lie in different banks.
@@ -39,7 +40,7 @@ struct PieceFormat {
       const auto divides = [&](int cols) {
         return shape.group % cols == 0 || shape.group >= shape.cols;
       };
-      pieces.group_shift = divides(128) ? 2 : divides(64) ? 1 : 0;
+      pieces.group_shift = divides(128) ? kWideGroupShift : divides(64) ? 1 : 0;
       pieces.bytes += pieces.int4_scale_bytes() * (shape.zeros ? 2 : 1);
     } else if (bits_of(shape.format) == 4) {
       pieces.bytes += kStripRows * pieces.cols() / pieces.scale_cols();
