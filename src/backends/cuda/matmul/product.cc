@@ -32,7 +32,7 @@ TileShape choose_expanded_tile(const Queue& queue, const Product& product) {
         share > 0 ? ceil_div(share, rows)
                   : ceil_div(expected_tiles(product, {rows, kExpandedHalf}), queue.sm_count());
     // One block leaves its multiprocessor idle for much of the time.
-    return std::max<int64_t>(share > 0 ? 0 : 8, 5 * turns) * (24 + rows);
+    return std::max<int64_t>(share > 0 ? 0 : 7, 5 * turns) * (24 + rows);
   };
   return {std::ranges::min({8, 16, 32, 64}, {}, cost), kExpandedHalf};
 }

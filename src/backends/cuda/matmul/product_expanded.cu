@@ -319,10 +319,13 @@ size_t expanded_shared_bytes(const PackedMatrix& weight, int rows) {
 
 void multiply_expanded(Queue& queue, const Product& product, TileShape tile, int tiles) {
   constexpr size_t kReservedBytes = 1024;  // By the hardware, for each block.
-  const size_t bytes = expanded_shared_bytes(product.weight, tile.rows);
-  const int per_sm =
-      std::min<int>(most_blocks_per_sm(tile.rows),
-                    (queue.max_shared_bytes() + kReservedBytes) / (bytes + kReservedBytes));
+  const size_t all_bytes = queue.max_shared_bytes() + kReservedBytes;
+  size_t bytes = expanded_shared_bytes(product.weight, tile.rows);
+  const int per_sm = std::min<int>({most_blocks_per_sm(tile.rows),
+                                    static_cast<int>(all_bytes / (bytes + kReservedBytes)),
+                                    ceil_div(tiles, queue.sm_count())});
+  // Blocks go wherever there is room first. Only their size keeps them from piling up there.
+  bytes = std::max(bytes, all_bytes / (per_sm + 1));
   queue.launch(tile.rows == 8    ? product_kernel<8>
                : tile.rows == 16 ? product_kernel<16>
                : tile.rows == 32 ? product_kernel<32>

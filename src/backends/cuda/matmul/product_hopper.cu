@@ -21,12 +21,15 @@ struct Block {
   float2 second;
 };
 
-__device__ __forceinline__ void prefetch_row_scales(const Product& p, const Tile& tile, int half,
-                                                    int which) {
+// To L1, by one warp.
+template <int kHalf>
+__device__ __forceinline__ void prefetch_row_scales(const Product& p, const Tile& tile) {
   const int padded = p.weight.padded_rows;
-  const int first = p.weight.gated ? which * padded + tile.first_col
-                                   : min(tile.first_col + which * half, padded - half);
-  bulk_prefetch(tile.weight->row_scales + tile.section * padded + first, half * sizeof(float));
+  const int col = threadIdx.x % kWarpSize * (2 * kHalf / kWarpSize);
+  const int index = p.weight.gated ? col / kHalf * padded + tile.first_col + col % kHalf
+                                   : min(tile.first_col + col, padded - 1);
+  asm volatile(
+      "prefetch.global.L1 [%0];" ::"l"(tile.weight->row_scales + tile.section * padded + index));
 }
 
 // Integer sums have no order to keep, so they stay in the tensor cores' accumulators, and a block
@@ -143,8 +146,8 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
       continue;
     }
     const Corner corner = corner_of(tile, warp * 16);
-    if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr && warp == 0 && lane < 2) {
-      prefetch_row_scales(p, tile, kHalf, lane);
+    if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr && warp == 0) {
+      prefetch_row_scales<kHalf>(p, tile);
     }
     Accumulators<kHalf> acc;
     if constexpr (kOperand == Operand::kInt8) {

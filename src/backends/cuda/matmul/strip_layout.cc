@@ -39,7 +39,7 @@ std::optional<StripLayout> StripLayout::fit(const Queue& queue, const Work& work
   const auto all = static_cast<int>(queue.max_shared_bytes());
   // With under half of the memory, the next kernel can start its own fetches beside this one. Those
   // that are not gated may also have a mixer's small blocks between them.
-  const int half = all / 2 - (work.together > 1 ? 512 : 6 << 10);
+  const int half = all / 2 - (work.together > 1 ? 512 : work.weight.expanded ? 5 << 10 : 6 << 10);
   for (const auto& [limit_bytes, depth] :
        {std::pair{half, kMaxDepth}, {half, 2}, {all, kMaxDepth}, {all, 2}}) {
     if (const auto layout = fit_within(work, depth, limit_bytes)) return layout;
