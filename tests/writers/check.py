@@ -75,6 +75,7 @@ RECIPES = [
     Recipe("auto_round", "auto_gptq+asym"),
     Recipe("auto_round", "auto_awq+asym"),
     Recipe("gptqmodel", "gptq+sym"),
+    Recipe("gptqmodel", "gptq_v2+asym"),
 ]
 
 

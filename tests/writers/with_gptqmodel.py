@@ -1,4 +1,7 @@
-"""GPTQModel's checkpoints, by GPTQ itself. A scheme is its format, then +sym or +asym."""
+"""GPTQModel's checkpoints, by GPTQ itself. A scheme is its format, then +sym or +asym.
+
+GPTQ is slow on a CPU, so it gets only the first two layers, and the perplexity says little.
+"""
 
 import os
 
@@ -13,6 +16,7 @@ def write(scheme: str, job: Job) -> Weights:
         group_size=64,
         sym=symmetry == "sym",
         format=layout,
+        dynamic={r"-:.*layers\.([2-9]|\d\d)\.": {}},
         device="cpu",
         offload_to_disk=False,
     )

@@ -90,6 +90,17 @@ def matrices(name, weight):
     return {k.removesuffix(".weight"): v for k, v in fp8.split_experts(name, weight).items()}
 
 
+def restack(tensors, name, experts):
+    """Puts one parameter's experts back in a tensor of each kind, with gate rows before up rows."""
+    module, _, kind = name.rpartition(".")
+    parts = [f"{part}_proj" for part in kind.removesuffix("_proj").split("_")]
+    first = f"{module}.0.{parts[0]}.weight"
+    for suffix in [key.removeprefix(first) for key in tensors if key.startswith(first)]:
+        keys = [f"{module}.{e}.{part}.weight{suffix}" for e in range(experts) for part in parts]
+        rows = torch.cat([tensors.pop(key) for key in keys])
+        tensors[name + suffix] = rows.unflatten(0, (experts, -1))
+
+
 def write(quantised: Quantised, folder: Path):
     """Returns the FP32 model that the server should run, and how it rounds parameters' inputs."""
     case = quantised.case
@@ -113,6 +124,8 @@ def write(quantised: Quantised, folder: Path):
                 stored |= inputs.tensors(*ranges[name])
             tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in stored.items()}
             weight.copy_(modules.at_load(expanded) if modules.at_load else expanded)
+        if parameter.dim() == 3 and case.stacked_experts:
+            restack(tensors, name, len(parameter))
         if isinstance(inputs, Static):
             roundings[name] = partial(inputs.round, *inputs.grid(*ranges[name]))
         elif inputs:

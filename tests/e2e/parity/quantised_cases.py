@@ -14,6 +14,7 @@ LLAMA = Case("LlamaForCausalLM", BASE | DENSE)
 ODD = Case("Qwen2ForCausalLM", BASE | {"intermediate_size": 320, "num_key_value_heads": 1})
 TWO_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 128}
 MOE = Case("Qwen3_5MoeForCausalLM", hybrid(2, 64, 64) | SHARED | TWO_LAYERS)
+STACKED = Case(MOE.architecture, MOE.settings, stacked_experts=True)
 # Its projections are cut into runs of rows, as short as three.
 NEXT = Case("Qwen3NextForCausalLM", hybrid(3, 64, 128) | SHARED | TWO_LAYERS)
 
@@ -106,8 +107,8 @@ CASES = {
         {FP8_DYNAMIC, FP8_BLOCKS},
         ("--quantization", "fp8"),
     ),
-    "quark-fp8-channel": Quantised(
-        LLAMA,
+    "quark-fp8-channel-stacked": Quantised(
+        STACKED,
         quark_dynamic("fp8_e4m3"),
         [Modules(ALL, eight_bits(False, (-1,)), FP8_TOKENS)],
         {FP8_DYNAMIC},
@@ -253,8 +254,8 @@ CASES = {
         [Modules(ALL, layouts.mxfp4("weight_packed"))],
         {wide("MXFP4")},
     ),
-    "fp8-at-load": Quantised(
-        MOE,
+    "fp8-at-load-stacked": Quantised(
+        STACKED,
         None,
         [Modules(WIDE, layouts.plain, FP8_TOKENS, at_load=FP8_TOKENS)],
         {FP8_DYNAMIC},
