@@ -10,7 +10,9 @@ namespace {
 // Rows do not share an expert's weights here, and beyond this many that costs too much.
 constexpr int kMaxRows = 8;
 constexpr int kMaxSlots = kStripThreads / kStripRows;
-constexpr int kMaxUnits = 4;  // Pairs of gate and up strips in a block.
+// Pairs of gate and up strips in a block.
+constexpr int kFewUnits = 4;
+constexpr int kMaxUnits = 6;
 // What memory can move between the end of a layer's input projection and the start of its router.
 constexpr int kPrefetchBytes = 10 << 20;
 
@@ -177,9 +179,14 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
   }
   const int width = args.routed.down->shape.cols;
   const int units = strip_count(width);
-  const int units_per_block = std::min(
-      kMaxUnits,
-      ceil_div(units, std::max(1, queue.sm_count() / std::max(1, rows * args.routing.top_k))));
+  // A block for each multiprocessor if that is enough, and otherwise no more than run at once.
+  const auto units_within = [&](int blocks, int lines) {
+    return ceil_div(units, std::max(1, blocks / lines));
+  };
+  int units_per_block = units_within(queue.sm_count(), rows * args.routing.top_k);
+  if (units_per_block > kFewUnits) {
+    units_per_block = std::min(kMaxUnits, units_within(2 * queue.sm_count(), rows * slots));
+  }
   const auto gate_up = bank_of(queue, *args.routed.gate_up, args.shared.gate_up,
                                PackedMatrix::of(*args.routed.gate_up).blocks, 2 * units_per_block);
   const auto down = bank_of(queue, *args.routed.down, args.shared.down,

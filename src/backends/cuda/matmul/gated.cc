@@ -20,7 +20,8 @@ Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product,
     return product.quantized;
   }
   multiply(queue, product, tile);
-  return prepare(queue, scope, Rows::of(inner), std::array{&down}).for_weight(down);
+  return prepare(queue, scope, Rows::of(inner), std::array{&down}, {}, product.expert_count == 0)
+      .for_weight(down);
 }
 
 }  // namespace plait::cuda

@@ -10,25 +10,33 @@
 namespace plait::cuda {
 namespace {
 
-void multiply_tiled(Queue& queue, const Activations& x, const Projection& projection,
-                    bool accumulate) {
+// True if it holds the next kernel back, as it was asked to and not every kernel can.
+bool multiply_tiled(Queue& queue, const Activations& x, const Projection& projection,
+                    bool accumulate, bool holds_next = false) {
   const Product product{.weight = PackedMatrix::of(*projection.weight),
                         .x = x,
                         .rows = projection.out.rows,
-                        .out = Output::of(projection.out, projection.bias, accumulate)};
-  multiply(queue, product, choose_tile(queue, product));
+                        .out = Output::of(projection.out, projection.bias, accumulate),
+                        .holds_next = holds_next};
+  const TileShape tile = choose_tile(queue, product);
+  multiply(queue, product, tile);
+  return holds_next && tile.slim() && !product.weight.expanded;
 }
 
 void project(Queue& queue, const Rows& rows, std::span<const Projection> projections,
              bool accumulate) {
   if (multiply_narrow(queue, rows, projections, {.accumulate = accumulate})) return;
-  // A small matrix beside a large one may still suit the narrow kernel.
+  // A small matrix beside a large one may still suit the narrow kernel. It runs beside the rows'
+  // preparation, or better, beside a slim product.
   Rows input = rows;
   std::vector<Projection> tiled;
   std::vector<const Matrix*> weights;
+  const Projection* beside = nullptr;
   for (const Projection& projection : projections) {
-    if (multiply_narrow(queue, rows, {&projection, 1},
-                        {.accumulate = accumulate, .holds_next = true})) {
+    if (beside == nullptr && rows.count <= kSlimRows && suits_narrow(queue, rows, projection)) {
+      beside = &projection;
+    } else if (multiply_narrow(queue, rows, {&projection, 1},
+                               {.accumulate = accumulate, .holds_next = true})) {
       input.settled = true;
     } else {
       tiled.push_back(projection);
@@ -36,10 +44,14 @@ void project(Queue& queue, const Rows& rows, std::span<const Projection> project
     }
   }
   auto scope = queue.scratch().scope();
-  const Prepared x = prepare(queue, scope, input, weights);
+  const Prepared x = prepare(queue, scope, input, weights, {}, true);
+  input.settled = false;
   for (const Projection& projection : tiled) {
-    multiply_tiled(queue, x.for_weight(*projection.weight), projection, accumulate);
+    input.settled = multiply_tiled(queue, x.for_weight(*projection.weight), projection, accumulate,
+                                   beside != nullptr);
   }
+  if (beside != nullptr)
+    PLAIT_CHECK(multiply_narrow(queue, input, {beside, 1}, {.accumulate = accumulate}));
 }
 
 }  // namespace

@@ -9,9 +9,9 @@ namespace {
 
 constexpr int kMaxLines = 8;
 constexpr int kMaxJobs = 4;
-// Beyond so many rows, this kernel beats tiles only for small matrices: it splits the rows into
-// groups that each read all the weights.
-constexpr int kFewRows = 4;
+// With several rows, this kernel beats the others only for small matrices: every block prepares its
+// rows itself, and each group of them reads all the weights.
+constexpr int64_t kMostPairBytes = 28 << 20;
 constexpr int64_t kMostGroupedBytes = 17 << 20;
 constexpr int kMaxGroups = 16;
 
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
   };
   int col = column(own_strip);
   RowFactor factor = stream.factor(job.weight, own_strip & gated, col);
-  stream.fill_and_wait();
+  stream.fill_and_wait(p.rows.settled);
   if (p.holds_next) allow_next();
   Addends addends = col >= 0 ? load_addends(job.out, first_line + line, col) : Addends{};
   stream.read_lines(reader);
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
       store_output(job.out, first_line + line, col, sum, addends);
     }
     first += round_strips;
-    if (first >= strips) return;
+    if (first >= strips) return wait_for_previous();
     col = column(first + own_strip);
     factor = stream.factor(job.weight, own_strip & gated, col);
     if (col >= 0) addends = load_addends(job.out, first_line + line, col);
@@ -168,17 +168,22 @@ bool beats_tiles(Family family, int rows, int64_t bytes) {
   const int groups = ceil_div(rows, kMaxLines);
   // Expanding costs the same for one row as for eight, and those tiles are narrow too.
   if (family == Family::kExpanded) return groups == 1 || groups * bytes <= kMostGroupedBytes / 4;
-  return rows <= kFewRows || groups * bytes <= kMostGroupedBytes;
+  return rows == 1 || groups * bytes <= (rows == 2 ? kMostPairBytes : kMostGroupedBytes);
 }
 
-}  // namespace
+struct Plan {
+  NarrowParams params;
+  Family family;
+  int lines;
+  int shared_bytes;
+};
 
-bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
-                     const NarrowOptions& options) {
+std::optional<Plan> plan(Queue& queue, const Rows& rows, std::span<const Projection> projections,
+                         const NarrowOptions& options) {
   const int least_groups = ceil_div(rows.count, kMaxLines);
   if (!queue.hopper() || queue.scratch().measuring() || rows.count == 0 ||
       least_groups > kMaxGroups || projections.size() > kMaxJobs) {
-    return false;
+    return std::nullopt;
   }
   NarrowParams params{.rows = rows, .prefetch = options.prefetch, .holds_next = options.holds_next};
   int units = 0;
@@ -192,7 +197,8 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
   }
   const std::span jobs(params.jobs, params.job_count);
   const std::optional<Family> family = common_family(jobs);
-  if (!family || !beats_tiles(*family, rows.count, pieces * kPieceElementBytes)) return false;
+  if (!family || !beats_tiles(*family, rows.count, pieces * kPieceElementBytes))
+    return std::nullopt;
 
   const int most_blocks = queue.sm_count();
   const int lines = choose_lines(rows, *family, pieces, units, most_blocks);
@@ -209,14 +215,28 @@ bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection>
                                                  .strips = job.units_per_block * sections,
                                                  .together = sections,
                                                  .lines = lines});
-    if (!layout) return false;
+    if (!layout) return std::nullopt;
     job.layout = *layout;
     shared_bytes = std::max(shared_bytes, layout->bytes);
   }
-  with_family(*family, [&](auto kind) {
-    queue.launch(rows.norm.weight != nullptr ? kernel_for<kind, true>(lines, rows.spans())
-                                             : kernel_for<kind, false>(lines, rows.spans()),
-                 StripLayout::launch(queue, params.blocks, shared_bytes), params);
+  return Plan{params, *family, lines, shared_bytes};
+}
+
+}  // namespace
+
+bool suits_narrow(Queue& queue, const Rows& rows, const Projection& projection) {
+  return plan(queue, rows, {&projection, 1}, {}).has_value();
+}
+
+bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
+                     const NarrowOptions& options) {
+  const std::optional<Plan> found = plan(queue, rows, projections, options);
+  if (!found) return false;
+  with_family(found->family, [&](auto kind) {
+    queue.launch(rows.norm.weight != nullptr ? kernel_for<kind, true>(found->lines, rows.spans())
+                                             : kernel_for<kind, false>(found->lines, rows.spans()),
+                 StripLayout::launch(queue, found->params.blocks, found->shared_bytes),
+                 found->params);
   });
   return true;
 }

@@ -23,4 +23,7 @@ struct NarrowOptions {
 bool multiply_narrow(Queue& queue, const Rows& rows, std::span<const Projection> projections,
                      const NarrowOptions& options = {});
 
+// Whether it would take this projection alone.
+bool suits_narrow(Queue& queue, const Rows& rows, const Projection& projection);
+
 }  // namespace plait::cuda

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/matmul/prepare.h"
+#include "backends/cuda/matmul/product.h"
 #include "backends/cuda/matmul/quantize.cuh"
 #include "backends/cuda/matmul/row_reader.cuh"
 
@@ -59,8 +60,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
 void launch(Queue& queue, PrepareParams params) {
   const int spans = params.rows.spans();
   // With fewer blocks, the next kernel finds more multiprocessors free, and starts fetching sooner.
-  const bool many = params.rows.count > (spans <= kWarps / 4 ? 1 : 8) * queue.sm_count();
-  params.rows_per_block = many ? std::max(1, kWarps * kHeldSpans / spans) : 1;
+  const int count = params.rows.count;
+  const int turns = count > 8 * queue.sm_count() ? kHeldSpans : count > queue.sm_count() ? 1 : 0;
+  params.rows_per_block = std::max(1, turns * kWarps / spans);
   queue.launch(params.coding.by_row ? prepare_kernel<true> : prepare_kernel<false>,
                {.grid = dim3(ceil_div(params.rows.count, params.rows_per_block)),
                 .threads = kWarps * kWarpSize,
@@ -69,6 +71,7 @@ void launch(Queue& queue, PrepareParams params) {
 }
 
 Activations take_rows(Scratch::Scope& scope, int rows, int row_bytes) {
+  rows = round_up(rows, 8);  // So that each block starts a pattern of the swizzle.
   return {.data = scope.take_array<std::byte>(int64_t{rows} * row_bytes),
           .row_stride = kBlockBytes,
           .block_stride = int64_t{rows} * kBlockBytes,
@@ -87,7 +90,8 @@ Activations take_quantized_rows(Scratch::Scope& scope, int rows, int width) {
 }
 
 Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
-                 std::span<const Matrix* const> weights, std::span<int32_t> cleared) {
+                 std::span<const Matrix* const> weights, std::span<int32_t> cleared,
+                 bool for_slim) {
   Prepared prepared;
   PrepareParams params{
       .rows = rows, .cleared = cleared.data(), .cleared_count = static_cast<int>(cleared.size())};
@@ -102,6 +106,12 @@ Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
     } else if (rows.norm.weight != nullptr && params.bf16.row_bytes == 0) {
       prepared.bf16 = params.bf16 =
           take_rows(scope, rows.count, round_up(2 * rows.width, kBlockBytes));
+    } else if (for_slim && weight->shape.format == WeightFormat::kBF16 &&
+               params.bf16.row_bytes == 0) {
+      // Taken in any case, so that scratch does not shrink with more rows.
+      const Activations copy =
+          take_rows(scope, std::min(rows.count, kSlimRows), round_up(2 * rows.width, kBlockBytes));
+      if (queue.hopper() && rows.count <= kSlimRows) prepared.bf16 = params.bf16 = copy;
     }
   }
   if (prepared.quantized.empty() && (params.bf16.row_bytes > 0 || !cleared.empty()))

@@ -26,8 +26,10 @@ struct Prepared {
 Activations take_quantized_rows(Scratch::Scope& scope, int rows, int width);
 
 // Normalises and quantises `rows` as `weights` need (null ones are skipped), in a kernel for each
-// coding. It also sets `cleared` to zero, for a later kernel to count in.
+// coding. It also sets `cleared` to zero, for a later kernel to count in. `for_slim` swizzles a few
+// BF16 rows even if they need no norm.
 Prepared prepare(Queue& queue, Scratch::Scope& scope, const Rows& rows,
-                 std::span<const Matrix* const> weights, std::span<int32_t> cleared = {});
+                 std::span<const Matrix* const> weights, std::span<int32_t> cleared = {},
+                 bool for_slim = false);
 
 }  // namespace plait::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 namespace plait::cuda {
 namespace {
@@ -42,6 +43,11 @@ TileShape choose_expanded_tile(const Queue& queue, const Product& product) {
 TileShape choose_tile(const Queue& queue, const Product& product) {
   if (product.weight.expanded) return choose_expanded_tile(queue, product);
   if (!queue.hopper()) return kPortableTile;
+  if (product.expert_count == 0 && product.rows <= kSlimRows && product.x.swizzled &&
+      ceil_div(product.weight.rows, kPanelRows) <= 3 * queue.sm_count()) {
+    return {static_cast<int>(std::bit_ceil(std::max(8U, static_cast<unsigned>(product.rows)))),
+            kPanelRows / 2};
+  }
   const auto cycles = [&](const Candidate& candidate) {
     return int64_t{ceil_div(expected_tiles(product, candidate.tile), queue.sm_count())} *
            candidate.cycles_per_block;
@@ -61,6 +67,8 @@ void multiply(Queue& queue, const Product& product, TileShape tile) {
   const int tiles = row_tiles * column_tiles(product.weight, tile.half);
   if (product.weight.expanded) {
     multiply_expanded(queue, product, tile, tiles);
+  } else if (tile.slim()) {
+    multiply_slim(queue, product, tile);
   } else if (queue.hopper()) {
     multiply_hopper(queue, product, tile, tiles);
   } else {

@@ -12,6 +12,8 @@
 
 namespace plait::cuda {
 
+// The most that the slim kernel takes. They must have been swizzled.
+inline constexpr int kSlimRows = 32;
 inline constexpr int kMaxExperts = 512;
 // Counters lie a sector apart, so that atomic additions to them do not queue behind each other.
 inline constexpr int kCounterStride = 8;
@@ -29,7 +31,8 @@ struct Product {
   Activations x;
   int rows = 0;  // Of the output.
   Output out;
-  Activations quantized;  // If set, a gated result goes here in place of `out.data`.
+  Activations quantized;    // If set, a gated result goes here in place of `out.data`.
+  bool holds_next = false;  // For a slim tile. See NarrowOptions.
 
   // With lists, experts [first_expert, first_expert + expert_count) each take their rows.
   ExpertLists lists;
@@ -45,6 +48,7 @@ struct TileShape {
   int rows = 0;
   int half = 0;
 
+  bool slim() const { return rows <= kSlimRows; }
   // Whether a tile holds whole groups of a gated result, and so can quantise them.
   bool quantizes() const { return half == kScaleBlock; }
 };
@@ -60,6 +64,7 @@ PLAIT_HOST_DEVICE inline int column_tiles(const PackedMatrix& weight, int half) 
 inline constexpr TileShape kPortableTile{64, 32};
 void multiply_portable(Queue& queue, const Product& product, int tiles);
 void multiply_hopper(Queue& queue, const Product& product, TileShape tile, int tiles);
+void multiply_slim(Queue& queue, const Product& product, TileShape tile);
 inline constexpr int kExpandedHalf = 64;
 void multiply_expanded(Queue& queue, const Product& product, TileShape tile, int tiles);
 size_t expanded_shared_bytes(const PackedMatrix& weight, int rows);

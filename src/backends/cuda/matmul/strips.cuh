@@ -99,7 +99,9 @@ class StripStream {
   // Takes the place of wait_for_previous(). Memory serves requests in order, so asking for the
   // whole ring at once would hold up the kernels that still run. While they do, one warp waits for
   // them, and the two warpgroups take turns: each asks for more when the other has been served.
-  __device__ void fill_and_wait() {
+  // If the rows are `settled`, the wait is left to the kernel's end.
+  __device__ void fill_and_wait(bool settled = false) {
+    if (settled) return fill();
     const uint32_t awake = shared_address(&control().awake);
     while (warp_ > 0 && fetched_ < layout_.depth &&
            !__any_sync(kAllLanes, barrier_test(awake, 0))) {
