@@ -44,6 +44,8 @@ race_cases=(
   moe.fp8_shared attention.dim256_group6_gated gated_delta.key128_value128 sample.vocabulary257
   attention.fp8_dim256_group3_exact_keys
   score.vocabulary257 steer.vocabulary257 filter.vocabulary2003 begin_step.sequences_9
+  linear.int8_dynamic_gated linear.int4_g128_gated linear.nvfp4_bias moe.int4_g128_whole_blocks
+  gated_delta.bf16_drafts_7 attention.mask_window_whole_block 'drafts.*' shift_rows.page_edges
 )
 
 for stage in "$@"; do
@@ -51,7 +53,7 @@ for stage in "$@"; do
     ops) run_sharded "$bin/conformance_test" --gtest_filter='cuda*' ;;
     bits) run_sharded "$bin/engine_test" --gtest_filter='*/cuda_*:*/portable_*' ;;
     parity)
-      "$python" -m pytest -q "$root"/tests/e2e/test_parity{,_quantised,_state}.py \
+      "$python" -m pytest -q "$root"/tests/e2e/test_parity{,_quantised,_state,_drafters}.py \
         --plait "$bin/plait" --device cuda
       ;;
     memcheck) sanitize memcheck 'cuda*-*.large_*' ;;

@@ -58,6 +58,10 @@ class SeededWeights : public WeightSource {
     return values;
   }
 
+  std::vector<int64_t> integers(const std::string&, int count) override {
+    return std::vector<int64_t>(count);
+  }
+
   void allow_copy(const std::string&, const std::string&) override {}
   void refuse_unused() const override {}
 

@@ -56,8 +56,11 @@ void read_attention(const Settings& text, ModelConfig& config) {
   config.rope = read_rope_config(text, config.attention.head_dim, family.hybrid);
 
   text.expect("attn_output_gate", {family.hybrid ? "true" : "false"});
-  text.expect("is_causal", {"true"});
   text.expect("rope_interleaved", {"false"});
+}
+
+void refuse_attention_masks(const Settings& text) {
+  text.expect("is_causal", {"true"});
   text.expect("use_sliding_window", {"false"});
   text.ignore({"sliding_window", "max_window_layers"});  // Both wait on use_sliding_window.
   text.expect("dual_chunk_attention_config", {"null"});
@@ -147,13 +150,24 @@ Settings find_declaration(const Settings& root, const std::string& path) {
   return Settings::read(beside).child("quantization");
 }
 
+}  // namespace
+
+void read_layer_sizes(const Settings& text, ModelConfig& config) {
+  config.layers.resize(text.integer("num_hidden_layers", 1, kMaxCount));
+  config.hidden = read_width(text, "hidden_size");
+  config.vocabulary = text.integer("vocab_size", 1, kMaxWidth);
+  config.norm_epsilon = static_cast<float>(text.number("rms_norm_eps", 1e-30, 1, 1e-6));
+  read_attention(text, config);
+  read_feed_forward(text, config);
+}
+
 void note_foreign_keys(const Settings& settings, ModelConfig& config) {
   settings.ignore({"_name_or_path", "model_type", "transformers_version", "transformers.js_config",
                    "is_llama_config", "dtype", "torch_dtype", "use_cache"});
   // For training.
   settings.ignore({"attention_dropout", "initializer_range", "output_router_logits",
                    "pretraining_tp", "router_aux_loss_coef"});
-  // For the parts that are skipped.
+  // The vision tower is skipped, and the tensors say whether there is an MTP head.
   settings.ignore({"vision_config", "language_model_only", "mtp_num_hidden_layers",
                    "mtp_use_dedicated_embeddings"});
   for (const std::string& key : settings.unread_keys()) {
@@ -161,22 +175,16 @@ void note_foreign_keys(const Settings& settings, ModelConfig& config) {
   }
 }
 
-}  // namespace
-
 ModelConfig read_model_config(const std::string& path, std::string_view overrides) {
   const Settings root = Settings::read(path, overrides);
   ModelConfig config{.family = read_family(root)};
   const Settings text = config.family.multimodal ? root.child("text_config") : root;
 
-  config.layers.resize(text.integer("num_hidden_layers", 1, kMaxCount));
-  config.hidden = read_width(text, "hidden_size");
-  config.vocabulary = text.integer("vocab_size", 1, kMaxWidth);
-  config.norm_epsilon = static_cast<float>(text.number("rms_norm_eps", 1e-30, 1, 1e-6));
+  read_layer_sizes(text, config);
   config.tied_head = root.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false));
   choose_mixers(text, config);
-  read_attention(text, config);
+  refuse_attention_masks(text);
   if (config.family.hybrid) config.gated_delta = read_gated_delta(text);
-  read_feed_forward(text, config);
   config.quantization = read_quantization(find_declaration(root, path));
 
   if (config.family.architecture.ends_with("Classification")) read_classifier(root, config);

@@ -39,12 +39,16 @@ struct ModelConfig {
   int shared_expert_width = 0;
 
   Quantization quantization;
-  // Keys that are no setting of the architecture, and so are ignored here as in transformers.
   std::vector<std::string> classifier_tokens;  // See ModelInfo.
+  // Keys that are no setting of the architecture, and so are ignored here as in transformers.
   std::vector<std::string> foreign_keys;
 };
 
 // `overrides` is empty, or a JSON object merged over the file. Throws ConfigError.
 ModelConfig read_model_config(const std::string& path, std::string_view overrides = {});
+
+// The parts of that which drafters share. The first needs config.family; the second comes last.
+void read_layer_sizes(const Settings& text, ModelConfig& config);
+void note_foreign_keys(const Settings& settings, ModelConfig& config);
 
 }  // namespace plait

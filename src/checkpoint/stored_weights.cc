@@ -1,6 +1,7 @@
 // Weights from safetensors files.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "base/format.h"
@@ -14,7 +15,7 @@ namespace {
 bool is_skipped(std::string_view name) {
   const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
   const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  return starts("model.visual.") || starts("mtp.") ||  // The vision tower and the draft head.
+  return starts("model.visual.") || starts("mtp.") ||  // The vision tower, and an optional head.
          ends(".rotary_emb.inv_freq") ||               // Follows from config.json.
          is_cache_scale(name);                         // Only an FP8 KV cache asks for them.
 }
@@ -58,6 +59,21 @@ class StoredWeights : public WeightSource {
     }
     return values;
   }
+
+  std::vector<int64_t> integers(const std::string& name, int count) override {
+    const StoredTensor& tensor = files_.take(name, {count});
+    std::vector<int64_t> values(count);
+    if (tensor.dtype_name != "I64" || tensor.bytes.size() != std::span(values).size_bytes()) {
+      refuse(tensor,
+             str("is {} bytes of {}, where Plait needs {} I64", tensor.bytes.size(),
+                 tensor.dtype_name, count),
+             kFormatCure);
+    }
+    std::memcpy(values.data(), tensor.bytes.data(), tensor.bytes.size());
+    return values;
+  }
+
+  void skip(const std::string& name) override { files_.take_if_present(name); }
 
   void allow_copy(const std::string& name, const std::string& original) override {
     const StoredTensor* copy = files_.find(name);

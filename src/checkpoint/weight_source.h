@@ -40,6 +40,10 @@ class WeightSource {
   // A small tensor, widened to FP32.
   virtual std::vector<float> values(const std::string& tensor, const Dims& dims,
                                     DummyRange range) = 0;
+  // A list of integers. Dummy ones are 0.
+  virtual std::vector<int64_t> integers(const std::string& tensor, int count) = 0;
+  // Accepts a tensor that is not needed, or its absence.
+  virtual void skip(const std::string& /*tensor*/) {}
   // Accepts `tensor` if it is absent or repeats `original`.
   virtual void allow_copy(const std::string& tensor, const std::string& original) = 0;
   // Refuses a tensor that has not been asked for, unless it belongs to a part that Plait skips.

@@ -107,6 +107,7 @@ Profiler make_profiler(Backend& backend, const Workload& workload) {
 void run_watched(Backend& watcher, const Subject& subject, const Workload& workload) {
   Subject watched{watcher, subject.model, subject.options};
   watched.options.enforce_eager = true;
+  watched.options.adaptive_drafts = false;
   Driver(watched, workload).run(0, kInspectedSteadySteps);
 }
 
@@ -129,6 +130,8 @@ Timing time_workload(const Subject& subject, const Workload& workload) {
       timing.steady_seconds += seconds;
       timing.work_seconds += record.seconds;
       timing.gap_seconds += record.gap_seconds;
+      Timing::Part& part = timing.by_depth[record.shape.depth];
+      part = {part.steps + 1, part.tokens + record.tokens, part.seconds + seconds};
     }
     timing.prefill_seconds += prefill;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 
 #include "engine/engine.h"
@@ -20,7 +21,7 @@ struct Workload {
 
   // A step in which every stream decodes, and nothing else happens.
   bool is_steady(const StepShape& shape) const {
-    return shape.generating_seqs == streams && shape.rows == streams && shape.samples == streams;
+    return shape.generating_seqs == streams && shape.seqs == streams && shape.samples == shape.rows;
   }
 };
 
@@ -43,6 +44,13 @@ struct Timing {
   // By the device's clock, for the steady steps. See StepRecord.
   double work_seconds = 0;
   double gap_seconds = 0;
+  // The steady steps again, by their count of drafts.
+  struct Part {
+    int steps = 0;
+    int tokens = 0;
+    double seconds = 0;
+  };
+  std::map<int, Part> by_depth;
 };
 
 // Through an ordinary engine. A short workload is run several times.

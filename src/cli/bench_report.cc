@@ -44,6 +44,19 @@ std::string decode_lines(const Workload& workload, const Timing& timing, const P
                   weights / 1e9, paged / 1e9, fixed / 1e9));
 }
 
+std::string draft_lines(const Workload& workload, const Timing& timing) {
+  std::string lines;
+  int tokens = 0;
+  for (const auto& [depth, part] : timing.by_depth) {
+    tokens += part.tokens;
+    lines += line(
+        str("{} drafts", depth),
+        str("{} steps of {:.3f} ms, which gave a stream {:.2f} tokens each", part.steps,
+            part.seconds / part.steps * 1e3, 1.0 * part.tokens / part.steps / workload.streams));
+  }
+  return line("decode", str("{:.1f} tokens/s", tokens / timing.steady_seconds)) + lines;
+}
+
 std::string idle_line(const Timing& timing, const DeviceLimits& device) {
   const double gap = timing.gap_seconds / timing.steady_steps;
   const double period = gap + timing.work_seconds / timing.steady_steps;
@@ -103,7 +116,10 @@ std::string report_rates(const Workload& workload, const Timing& timing, const P
                          const DeviceLimits& device) {
   std::string text = prefill_line(workload, timing, counts.prefill, device);
   if (timing.steady_steps > 0 && counts.decode.steps > 0) {
-    text += decode_lines(workload, timing, counts.decode, device) + idle_line(timing, device);
+    const bool drafted = counts.decode.rows > counts.decode.steps * workload.streams;
+    text += drafted ? draft_lines(workload, timing)
+                    : decode_lines(workload, timing, counts.decode, device);
+    text += idle_line(timing, device);
   } else if (workload.output_tokens > 1) {
     text += line("decode",
                  "not measured: the streams never all decoded in one step. Ask for more "

@@ -150,6 +150,9 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
   model.toggle("--requantize", "Let them convert a quantised one too", flags.formats.requantize);
   model.value("--activation-dtype", "TYPE", "auto, or bfloat16 not to quantise activations",
               choice(flags.formats.bf16_activations, {{"auto", false}, {"bfloat16", true}}));
+  model.value("--speculative-config", "JSON", "A drafter. Default: MTP, unless --no-speculation",
+              text(flags.speculation.config));
+  app.add_flag("--no-speculation", flags.speculation.off)->group("");
 
   Group device(app, "Device");
   device.value("--device", "NAME", "auto, cpu, cuda, or reference (slow, in FP64)",

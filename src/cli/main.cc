@@ -17,7 +17,7 @@ int run(const Command& command) {
   const auto& options = std::get<BenchOptions>(command.action);
   check_workloads(options);
   Startup startup(command.model);
-  return run_bench(startup.backend(), startup.load(), command.model.engine, options);
+  return run_bench(startup.backend(), startup.load(), startup.engine_options(), options);
 }
 
 }  // namespace

@@ -168,6 +168,10 @@ RunningModel::RunningModel(const ModelFlags& model_flags, const RequestFlags& re
   load_text(request_flags, startup_.folder(), served_);
   check_reasoning_config(request_flags.reasoning_config);
   choose_task(request_flags.task, startup_.info(), startup_.folder(), served_);
+  if (served_.task != Task::kGenerate && !model_flags.speculation.config.empty()) {
+    throw ConfigError(
+        "--speculative-config is for generating text, which this run does not. Drop it.");
+  }
   // A reranker's own template is for chat, and not for pairs.
   if (served_.task != Task::kGenerate && request_flags.chat_template.empty()) served_.chat.reset();
   if (needs == Needs::kChatTemplate && !served_.chat) {
@@ -180,7 +184,7 @@ RunningModel::RunningModel(const ModelFlags& model_flags, const RequestFlags& re
   check_default_sampling(served_);
 
   const Model& model = startup_.load();
-  EngineOptions options = model_flags.engine;
+  EngineOptions options = startup_.engine_options();
   options.pooling = served_.task == Task::kEmbed;
   served_.engine = &engine_.emplace(startup_.backend(), model, options);
   served_.metrics = std::make_shared<Metrics>(served_.names.front(), *engine_);

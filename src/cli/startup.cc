@@ -50,6 +50,15 @@ std::unique_ptr<Backend> open_backend(const ModelFlags& flags) {
   return cpu::make_backend({.threads = flags.threads});
 }
 
+SpeculationOptions fetch_drafter(const ModelFlags& flags, const SpeculationRequest& request) {
+  SpeculationOptions options = request.options;
+  if (!request.model.empty()) {
+    options.folder =
+        fetch_folder(request.model, request.revision, flags.load_format != LoadFormat::kDummy);
+  }
+  return options;
+}
+
 }  // namespace
 
 std::filesystem::path fetch_folder(const std::string& name, const std::string& revision,
@@ -58,8 +67,11 @@ std::filesystem::path fetch_folder(const std::string& name, const std::string& r
                        hub_settings_from_environment(), download_progress_bar());
 }
 
-Startup::Startup(const ModelFlags& flags)
+Startup::Startup(const ModelFlags& flags) : Startup(flags, read_speculation(flags.speculation)) {}
+
+Startup::Startup(const ModelFlags& flags, const SpeculationRequest& speculation)
     : name_(flags.model),
+      engine_options_(flags.engine),
       backend_(open_backend(flags)),
       folder_(fetch_folder(flags.model, flags.revision, flags.load_format != LoadFormat::kDummy)),
       loader_({.folder = folder_,
@@ -67,7 +79,9 @@ Startup::Startup(const ModelFlags& flags)
                .config_overrides = flags.hf_overrides,
                .formats = flags.formats,
                .state = flags.state,
-               .threads = flags.threads}) {
+               .threads = flags.threads,
+               .speculation = fetch_drafter(flags, speculation)}) {
+  engine_options_.adaptive_drafts = speculation.adaptive;
   if (flags.load_format == LoadFormat::kDummy) {
     log_warning("The weights are random (--load-format dummy), so answers mean nothing.");
   }
@@ -78,6 +92,7 @@ const Model& Startup::load() {
   constexpr auto kReportEvery = std::chrono::seconds(5);
 
   log_info("Model   {}: {}, {}", name_, info().architecture, info().summary);
+  if (info().most_drafts > 0) log_info("Drafter {}", info().drafter_summary);
   log_info("Device  {} ({})", backend_->device().name(), backend_->name());
   for (const MatrixShape& shape : info().formats) {
     log_info("Format  {}: {}", describe_format(shape), backend_->describe_kernel(shape));

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "cli/speculation_flags.h"
 #include "engine/options.h"
 #include "models/load.h"
 
@@ -20,6 +21,7 @@ struct ModelFlags {
   std::string hf_overrides;
   FormatOptions formats;
   StateTypes state;
+  SpeculationFlags speculation;
 
   DeviceChoice device = DeviceChoice::kAuto;
   int threads = 0;  // Of the CPU back end. 0 is every core.
@@ -40,13 +42,17 @@ class Startup {
 
   const std::filesystem::path& folder() const { return folder_; }
   const ModelInfo& info() const { return loader_.info(); }
+  const EngineOptions& engine_options() const { return engine_options_; }
   Backend& backend() { return *backend_; }
 
   // Reads the weights. The model lasts as long as this object.
   const Model& load();
 
  private:
+  Startup(const ModelFlags& flags, const SpeculationRequest& speculation);
+
   std::string name_;
+  EngineOptions engine_options_;
   std::unique_ptr<Backend> backend_;
   std::filesystem::path folder_;
   ModelLoader loader_;

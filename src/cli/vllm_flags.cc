@@ -46,7 +46,7 @@ constexpr auto kRules = std::to_array<Rule>({
      "compilation-config optimization-level max-cudagraph-capture-size block-size mamba-cache-mode "
      "swap-space api-server-count uvicorn-log-level max-log-len prefix-caching-hash-algo"},
 
-    {Treatment::kAlways, kSwitch, "no-speculation language-model-only enable-auto-tool-choice"},
+    {Treatment::kAlways, kSwitch, "language-model-only enable-auto-tool-choice"},
     {Treatment::kAlways, kValue,
      "tensor-parallel-size data-parallel-size pipeline-parallel-size nnodes", "1", kOneDevice},
     {Treatment::kAlways, kValue, "dtype", "auto bfloat16",
@@ -57,7 +57,6 @@ constexpr auto kRules = std::to_array<Rule>({
     {Treatment::kAlways, kValue, "allowed-methods allowed-headers", R"(["*"])", "all are allowed"},
 
     {Treatment::kRefused, kValue, "max-num-queued-tokens", {}, "use --max-num-queued-reqs"},
-    {Treatment::kRefused, kValue, "speculative-config", {}, "there is no speculative decoding"},
     {Treatment::kRefused,
      kValue,
      "ssl-* middleware allow-credentials uds",

@@ -31,7 +31,10 @@ struct EngineStats {
   uint64_t restored_blocks = 0;  // From the host.
   uint64_t rows = 0;
   std::array<uint64_t, 32>
-      steps_by_rows{};  // Element i counts those with 2^i rows, or over half that.
+      steps_by_rows{};        // Element i counts those with 2^i rows, or over half that.
+  uint64_t draft_rounds = 0;  // Each is one sequence's drafts in one step.
+  uint64_t drafts = 0;
+  std::array<uint64_t, kMaxDrafts> accepted_drafts{};  // By their place in the round.
 };
 
 // A step that has run, for benchmarks.
@@ -41,6 +44,7 @@ struct StepRecord {
   // before, which holds any wait for the host and the descriptor's copy.
   double seconds = 0;
   double gap_seconds = 0;
+  int tokens = 0;  // That it gave.
 };
 
 // Runs like an OutputCallback, just before the step's outputs.

@@ -52,7 +52,8 @@ StepLimits wanted_limits(const Device& device, const Model& model, const EngineO
           .generating_rows = std::min(rows, seqs + kReplayRows),
           .length = options.max_model_len.value_or(model.info().max_positions),
           .state_blocks = model.state_layout().state_blocks(),
-          .attention_parity = model.info().attention_parity_tokens};
+          .attention_parity = model.info().attention_parity_tokens,
+          .drafts = model.info().most_drafts};
 }
 
 // What the cache may take. The weights are loaded already, and the working memory is not.
@@ -198,7 +199,8 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
       .max_num_seqs = limits.seqs,
       .max_num_batched_tokens = limits.rows,
       .max_num_queued_reqs = options.max_num_queued_reqs.value_or(limits.seqs + kDefaultQueue),
-      .step_timeout = options.step_timeout.value_or(defaults_for(device).step_timeout)};
+      .step_timeout = options.step_timeout.value_or(defaults_for(device).step_timeout),
+      .most_drafts = limits.drafts};
   return {limits, cache, engine, report};
 }
 
@@ -214,7 +216,7 @@ std::string describe(const MemoryReport& report) {
   if (report.host_blocks > 0) {
     text += str("; {} of cache on the host", format_bytes(report.host_cache_bytes));
   }
-  if (report.graphs > 0) text += str("; graphs for {} batch sizes", report.graphs);
+  if (report.graphs > 0) text += str("; graphs for {} sizes of step", report.graphs);
   return text;
 }
 

@@ -31,6 +31,8 @@ struct EngineOptions {
   SchedulingPolicy scheduling_policy = SchedulingPolicy::kFcfs;
   std::optional<int> max_num_queued_reqs;  // Waiting and running together.
   std::optional<double> step_timeout;      // Seconds, after which the engine counts as failed.
+  // If the model has a drafter. Otherwise every step gets all the drafts that there is room for.
+  bool adaptive_drafts = true;
 };
 
 // Throws ConfigError for options that are wrong on any device. An engine checks them too; this lets
@@ -45,6 +47,7 @@ struct EngineLimits {
   int max_num_batched_tokens = 0;
   int max_num_queued_reqs = 0;
   double step_timeout = 0;
+  int most_drafts = 0;
 };
 
 struct MemoryReport {

@@ -10,12 +10,13 @@ namespace plait {
 StepLoop::StepLoop(Backend& backend, const Model& model, const Fit& fit,
                    const EngineOptions& options, StepCallback on_step)
     : scheduler_(fit.limits, fit.cache),
+      policy_(fit.limits, options.adaptive_drafts),
       runner_(backend, model,
               {.limits = fit.limits,
                .scratch_bytes = fit.memory.working_bytes,
                .blocks = fit.memory.blocks,
                .graphs = !options.enforce_eager && !options.pooling,
-               .timed = on_step != nullptr,
+               .timed = on_step != nullptr || fit.limits.drafts > 0,
                .pooling = options.pooling,
                .logprobs_mode = options.logprobs_mode}),
       offloader_(backend.device(), runner_.arena(), model.state_layout().block_bytes(),
@@ -60,9 +61,9 @@ bool StepLoop::advance() {
     offloader_.pause();
     return false;
   }
-  const StepPlan& oldest = plans_[totals_.steps % plans_.size()];
+  const Planned& oldest = plans_[totals_.steps % plans_.size()];
   if (runner_.awaits_steering() && runner_.steps_in_flight() == 1) {
-    steer(oldest);
+    steer(oldest.plan);
   } else {
     retire(oldest);
   }
@@ -70,8 +71,10 @@ bool StepLoop::advance() {
 }
 
 bool StepLoop::launch_next() {
-  StepPlan& plan = plans_[(totals_.steps + runner_.steps_in_flight()) % plans_.size()];
-  if (!scheduler_.plan(plan)) return false;
+  auto& [plan, seqs, depth] = plans_[(totals_.steps + runner_.steps_in_flight()) % plans_.size()];
+  seqs = scheduler_.running();
+  depth = policy_.choose(seqs);
+  if (!scheduler_.plan(plan, depth)) return false;
   for (size_t i = plan.descriptor.shape().generating_seqs; i < plan.members.size(); ++i) {
     auto& admitted = clients_.at(plan.members[i].id).admitted;
     if (!admitted) admitted = std::chrono::steady_clock::now();
@@ -84,22 +87,24 @@ bool StepLoop::launch_next() {
 void StepLoop::steer(const StepPlan& plan) {
   struct Task {
     Steerer& steerer;
-    SteeringRow row;
+    int sample;
+    std::span<const int32_t> drafts;
     std::exception_ptr failure;
   };
   std::vector<Task> tasks;
-  for (const StepMember& member : plan.members) {
+  const std::span<const DraftOutcome> outcomes = runner_.await_drafts();
+  for (size_t i = 0; i < plan.members.size(); ++i) {
+    const StepMember& member = plan.members[i];
     if (member.sample == kNoSample) continue;
-    const SteeringRow row = runner_.steering()[member.sample];
-    row.steering = {};
+    for (int j = 0; j <= member.drafts; ++j) runner_.steering()[member.sample + j].steering = {};
     const auto client = clients_.find(member.id);
-    if (client != clients_.end() && client->second.steerer) {
-      tasks.push_back({*client->second.steerer, row});
-    }
+    if (client == clients_.end() || !client->second.steerer) continue;
+    Task& task = tasks.emplace_back(*client->second.steerer, member.sample);
+    if (member.drafts > 0) task.drafts = std::span(outcomes[i].drafts).first(outcomes[i].count);
   }
   mask_threads_.run(static_cast<int>(tasks.size()), [&](int i, int) {
     try {
-      tasks[i].steerer.describe(tasks[i].row);
+      tasks[i].steerer.describe(runner_.steering(), tasks[i].sample, tasks[i].drafts);
     } catch (...) {
       tasks[i].failure = std::current_exception();
     }
@@ -110,9 +115,12 @@ void StepLoop::steer(const StepPlan& plan) {
   runner_.finish(plan);
 }
 
-void StepLoop::retire(const StepPlan& plan) {
+void StepLoop::retire(const Planned& step) {
+  const StepPlan& plan = step.plan;
   results_ = runner_.retire();
-  undelivered_ = scheduler_.commit(plan, results_.tokens);
+  undelivered_ = scheduler_.commit(plan, results_.tokens, results_.outcomes);
+  note_drafts(step);
+  const uint64_t tokens_before = totals_.generated_tokens;
   const auto rows = static_cast<unsigned>(plan.descriptor.shape().rows);
   ++totals_.steps;
   ++totals_.steps_by_rows[std::bit_width(rows - 1)];
@@ -124,11 +132,42 @@ void StepLoop::retire(const StepPlan& plan) {
     if (unreported > 0) totals_.cached_tokens += progress.cached_tokens;
     totals_.prompt_tokens += std::exchange(unreported, 0);
   }
-  if (on_step_) on_step_({plan.descriptor.shape(), results_.seconds, results_.gap_seconds});
+  if (!on_step_) return;
+  on_step_({plan.descriptor.shape(), results_.seconds, results_.gap_seconds,
+            static_cast<int>(totals_.generated_tokens - tokens_before)});
+}
+
+void StepLoop::note_drafts(const Planned& step) {
+  const StepShape& shape = step.plan.descriptor.shape();
+  const bool as_chosen = shape.seqs == step.seqs && shape.generating_seqs == shape.seqs &&
+                         shape.depth == step.depth && !shape.replays();
+  policy_.note_step(step.seqs, step.depth,
+                    as_chosen ? std::optional(results_.seconds) : std::nullopt);
+  auto next = undelivered_.begin();
+  for (size_t i = 0; i < results_.outcomes.size(); ++i) {
+    const StepMember& member = step.plan.members[i];
+    const DraftOutcome& outcome = results_.outcomes[i];
+    int tokens = 0;  // What follows a sequence's end counts for nothing.
+    for (; next != undelivered_.end() && next->member.id == member.id; ++next) ++tokens;
+    if (tokens == 0) continue;
+    policy_.note_outcome(member.drafts, outcome.accepted);
+    totals_.draft_rounds += outcome.count > 0 ? 1 : 0;
+    totals_.drafts += outcome.count;
+    for (int place = 0; place + 1 < tokens; ++place) ++totals_.accepted_drafts.at(place);
+  }
 }
 
 void StepLoop::deliver() {
-  for (const Progress& progress : std::exchange(undelivered_, {})) deliver(progress);
+  for (auto rest = std::exchange(undelivered_, {}); !rest.empty();) {
+    const SequenceId id = rest.front().member.id;
+    const auto end =
+        std::ranges::find_if(rest, [&](const Progress& p) { return p.member.id != id; });
+    const std::span own(rest.begin(), end);
+    for (const Progress& progress : own) {
+      if (clients_.contains(id)) deliver(progress, own.back().end != Progress::End::kNone);
+    }
+    rest = rest.subspan(own.size());
+  }
 }
 
 void StepLoop::pool(Client& client, RowRange rows) const {
@@ -140,7 +179,7 @@ void StepLoop::pool(Client& client, RowRange rows) const {
   }
 }
 
-void StepLoop::deliver(const Progress& progress) {
+void StepLoop::deliver(const Progress& progress, bool ends) {
   const StepMember& member = progress.member;
   Client& client = clients_.at(member.id);
   const auto scores = results_.prompt_scores.subspan(member.scored.first, member.scored.count);
@@ -148,7 +187,7 @@ void StepLoop::deliver(const Progress& progress) {
   if (member.pooled.count > 0) pool(client, member.pooled);
   if (!progress.token && progress.end == Progress::End::kNone) return;
   if (progress.token && client.steerer && !client.steerer->accept(*progress.token)) {
-    if (progress.end == Progress::End::kNone) scheduler_.cancel(member.id);
+    if (!ends) scheduler_.cancel(member.id);
     client.on_output({.finish = FinishReason::kError,
                       .error = "the grammar allows no token that the model can draw"});
     clients_.erase(member.id);

@@ -14,6 +14,7 @@
 #include "runner/runner.h"
 #include "sampling/steerer.h"
 #include "scheduler/scheduler.h"
+#include "speculation/policy.h"
 
 namespace plait {
 
@@ -59,19 +60,28 @@ class StepLoop {
     std::optional<std::chrono::steady_clock::time_point> admitted;
   };
 
+  struct Planned {
+    StepPlan plan;
+    int seqs = 0;   // What the policy was asked,
+    int depth = 0;  // and said.
+  };
+
   bool launch_next();
   void steer(const StepPlan& plan);
-  void retire(const StepPlan& plan);
+  void retire(const Planned& step);
+  void note_drafts(const Planned& step);
   void pool(Client& client, RowRange rows) const;
-  void deliver(const Progress& progress);
+  // `ends` is whether the sequence ends with this step.
+  void deliver(const Progress& progress, bool ends);
 
   Scheduler scheduler_;
+  DraftPolicy policy_;
   Runner runner_;
   Offloader offloader_;
   StepCallback on_step_;
   size_t hidden_;
   std::unordered_map<RequestId, Client> clients_;
-  std::array<StepPlan, kMaxStepsInFlight> plans_;
+  std::array<Planned, kMaxStepsInFlight> plans_;
   EngineStats totals_;
   StepResults results_;
   std::span<const Progress> undelivered_;

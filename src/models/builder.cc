@@ -14,13 +14,22 @@ ModelBuilder::ModelBuilder(const ModelConfig& config, WeightSource& source,
                            const FormatChoice& choice, const Destination* destination)
     : config_(config), source_(source), choice_(choice), destination_(destination) {}
 
+ModelBuilder::ModelBuilder(ModelBuilder& model, const ModelConfig& config, WeightSource& source)
+    : ModelBuilder(config, source, model.choice_, model.destination_) {
+  model_ = &model;
+}
+
+WeightRows ModelBuilder::linear(const std::string& module, int rows, int cols,
+                                Precision precision) {
+  return in_chosen_format(source_.linear(module, rows, cols, precision), precision);
+}
+
 WeightRows ModelBuilder::reader(const std::string& module, int rows, Precision precision) {
-  return in_chosen_format(source_.linear(module, rows, config_.hidden, precision), precision);
+  return linear(module, rows, config_.hidden, precision);
 }
 
 WeightRows ModelBuilder::writer(const std::string& module, int cols) {
-  return in_chosen_format(source_.linear(module, config_.hidden, cols, Precision::kAny),
-                          Precision::kAny);
+  return linear(module, config_.hidden, cols);
 }
 
 std::vector<WeightRows> ModelBuilder::stack(const std::string& tensor, int count, int rows,
@@ -75,7 +84,9 @@ Matrix ModelBuilder::matrix(std::span<const WeightRows> parts, const MatrixUse& 
   }
   Matrix matrix = destination_->backend.load_matrix(source);
   source_.release_pages();
-  if (destination_->on_progress) destination_->on_progress(totals_.bytes);
+  if (destination_->on_progress) {
+    destination_->on_progress(totals_.bytes + (model_ == this ? 0 : model_->totals_.bytes));
+  }
   return matrix;
 }
 
@@ -91,13 +102,12 @@ void ModelBuilder::count(const MatrixShape& shape, const MatrixUse& use) {
   }
 }
 
-const float* ModelBuilder::floats(std::span<const float> values) {
-  totals_.parameters += values.size();
-  totals_.bytes += values.size_bytes();
-  totals_.bytes_per_token += values.size_bytes();
-  if (destination_ == nullptr || values.empty()) return nullptr;
-  buffers_.push_back(destination_->backend.device().upload(values.data(), values.size_bytes()));
-  return static_cast<const float*>(buffers_.back().get());
+const void* ModelBuilder::upload(std::span<const std::byte> bytes) {
+  totals_.bytes += bytes.size();
+  totals_.bytes_per_token += bytes.size();
+  if (destination_ == nullptr || bytes.empty()) return nullptr;
+  Device& device = destination_->backend.device();
+  return model_->buffers_.emplace_back(device.upload(bytes.data(), bytes.size())).get();
 }
 
 const float* ModelBuilder::floats(const std::string& tensor, const Dims& dims, DummyRange range) {
@@ -112,9 +122,15 @@ Norm ModelBuilder::norm(const std::string& module, int width, DummyRange range) 
   return {floats(weight), config_.norm_epsilon};
 }
 
+Rope ModelBuilder::rope() {
+  return {.frequencies = floats(config_.rope.frequencies),
+          .pairs = static_cast<int>(config_.rope.frequencies.size()),
+          .magnitude = config_.rope.magnitude};
+}
+
 StateId ModelBuilder::declare(const StateDecl& state) {
-  states_.push_back(state);
-  return static_cast<StateId>(states_.size()) - 1;
+  model_->states_.push_back(state);
+  return static_cast<StateId>(model_->states_.size()) - 1;
 }
 
 // A dummy matrix keeps its input's variance, and so an embedding has a length of about 1.

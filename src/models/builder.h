@@ -49,10 +49,17 @@ class ModelBuilder {
 
   ModelBuilder(const ModelConfig& config, WeightSource& source, const FormatChoice& choice,
                const Destination* destination = nullptr);
+  // For a drafter, which shares the model's state and memory, and has totals of its own.
+  ModelBuilder(ModelBuilder& model, const ModelConfig& config, WeightSource& source);
+
+  ModelBuilder(const ModelBuilder&) = delete;
+  ModelBuilder& operator=(const ModelBuilder&) = delete;
 
   const ModelConfig& config() const { return config_; }
   WeightSource& source() { return source_; }
 
+  WeightRows linear(const std::string& module, int rows, int cols,
+                    Precision precision = Precision::kAny);
   // A module whose input is the residual stream.
   WeightRows reader(const std::string& module, int rows, Precision precision = Precision::kAny);
   // A module whose output is added to it.
@@ -65,10 +72,17 @@ class ModelBuilder {
   // The parts' rows, stacked in order. Throws ConfigError if their formats differ.
   Matrix matrix(std::span<const WeightRows> parts, const MatrixUse& use = {});
   // Null if `values` is empty.
-  const float* floats(std::span<const float> values);
+  template <typename T>
+  const T* array(std::span<const T> values) {
+    totals_.parameters += values.size();
+    return static_cast<const T*>(upload(std::as_bytes(values)));
+  }
+  const float* floats(std::span<const float> values) { return array(values); }
   const float* floats(const std::string& tensor, const Dims& dims, DummyRange range);
   // Zero-centred in the families that store norms so.
   Norm norm(const std::string& module, int width, DummyRange range = {0.9F, 1.1F});
+
+  Rope rope();
 
   StateId declare(const StateDecl& state);
 
@@ -79,6 +93,7 @@ class ModelBuilder {
 
  private:
   WeightRows in_chosen_format(WeightRows rows, Precision precision);
+  const void* upload(std::span<const std::byte> bytes);
   void count(const MatrixShape& shape, const MatrixUse& use);
   float dummy_limit(int cols, const MatrixUse& use) const;
   float dummy_residual_gain() const;
@@ -87,6 +102,7 @@ class ModelBuilder {
   WeightSource& source_;
   FormatChoice choice_;
   const Destination* destination_;
+  ModelBuilder* model_ = this;
   std::vector<StateDecl> states_;
   WeightTotals totals_;
   std::vector<Buffer> buffers_;

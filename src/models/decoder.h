@@ -2,12 +2,49 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
-#include "models/builder.h"
-#include "models/model.h"
+#include "models/layers/layer.h"
 
 namespace plait {
 
-std::unique_ptr<Model> build_decoder(ModelBuilder& builder);
+// A head is most of what a draft reads, and its rounding can change no output. So drafters take a
+// 16-bit one in INT8.
+Matrix load_draft_head(ModelBuilder& builder, const std::string& module, int rows);
+
+class Decoder {
+ public:
+  enum class Role : uint8_t { kTarget, kDrafter };
+
+  Decoder(ModelBuilder& builder, Role role);
+
+  // What the names of its tensors start with.
+  const std::string& prefix() const { return prefix_; }
+  const Matrix& embedding() const { return embedding_; }
+  // The head, for a drafter that has none. `builder` is over this model's files.
+  Matrix draft_head(ModelBuilder& builder) const;
+
+  // As in Model.
+  void forward(const Pass& pass, Tensor x, const Taps& taps = {}) const;
+  void logits(Backend& backend, Tensor x, Tensor out) const;
+  void hidden_states(Backend& backend, Tensor x, Tensor out) const;
+
+ private:
+  struct Block {
+    std::unique_ptr<Layer> mixer;
+    std::unique_ptr<Layer> feed_forward;
+  };
+
+  void load_ends(ModelBuilder& builder, Role role);
+  void load_layers(ModelBuilder& builder);
+
+  std::string prefix_;
+  std::string head_module_ = "lm_head";
+  Matrix embedding_;
+  std::vector<Block> blocks_;
+  Norm final_norm_;
+  Matrix head_;
+};
 
 }  // namespace plait

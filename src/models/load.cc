@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/format.h"
 #include "base/log.h"
-#include "models/decoder.h"
+#include "models/language_model.h"
 
 namespace plait {
 
@@ -14,10 +14,21 @@ struct ModelLoader::Checked {
   FormatChoice choice;
   int threads = 0;
   std::unique_ptr<WeightSource> source;
+  DrafterChoice drafter;
   std::unique_ptr<Model> outline;  // Built without weights.
 };
 
 namespace {
+
+void report_foreign_keys(const std::filesystem::path& folder, const ModelConfig& config) {
+  std::string keys;
+  for (const std::string& key : config.foreign_keys)
+    keys += str("{}{}", keys.empty() ? "" : ", ", key);
+  if (!keys.empty()) {
+    log_warning("{} has keys that are not settings of {}, and have no effect: {}",
+                (folder / "config.json").string(), config.family.architecture, keys);
+  }
+}
 
 ModelConfig read_config(const LoadOptions& options) {
   const std::filesystem::path path = options.folder / "config.json";
@@ -28,13 +39,7 @@ ModelConfig read_config(const LoadOptions& options) {
   ModelConfig config = read_model_config(path, options.config_overrides);
   config.attention.cache_dtype = options.state.cache;
   config.gated_delta.state_dtype = options.state.recurrent;
-  std::string keys;
-  for (const std::string& key : config.foreign_keys)
-    keys += str("{}{}", keys.empty() ? "" : ", ", key);
-  if (!keys.empty()) {
-    log_warning("{} has keys that are not settings of {}, and have no effect: {}", path.string(),
-                config.family.architecture, keys);
-  }
+  report_foreign_keys(options.folder, config);
   return config;
 }
 
@@ -74,16 +79,33 @@ void require_room(const ModelInfo& info, const Device& device) {
 }  // namespace
 
 ModelLoader::ModelLoader(const LoadOptions& options) : checked_(std::make_unique<Checked>()) {
-  auto& [config, choice, threads, source, outline] = *checked_;
-  config = read_config(options);
-  choice = choose_formats(options.formats, config.quantization);
-  threads = options.threads > 0 ? options.threads : usable_cores();
-  source = options.format == LoadFormat::kDummy
-               ? make_dummy_weights(options.seed, config.quantization)
-               : open_stored_weights(options.folder, config.quantization);
-  ModelBuilder builder(config, *source, choice);
-  outline = build_decoder(builder);
-  report_conversions(config, choice, builder.totals());
+  Checked& model = *checked_;
+  model.config = read_config(options);
+  model.choice = choose_formats(options.formats, model.config.quantization);
+  model.threads = options.threads > 0 ? options.threads : usable_cores();
+  const auto open = [&](const std::filesystem::path& folder, const Quantization& declared) {
+    return options.format == LoadFormat::kDummy ? make_dummy_weights(options.seed, declared)
+                                                : open_stored_weights(folder, declared);
+  };
+  model.source = open(options.folder, model.config.quantization);
+  const auto outline_with = [&](const SpeculationOptions& speculation) {
+    model.drafter = choose_drafter(speculation, model.config, *model.source, open);
+    model.config.gated_delta.drafts = model.drafter.drafts;
+    ModelBuilder builder(model.config, *model.source, model.choice);
+    model.outline = build_model(builder, model.drafter);
+    report_conversions(model.config, model.choice, builder.totals());
+  };
+
+  const SpeculationOptions& asked = options.speculation;
+  try {
+    outline_with(asked);
+  } catch (const ConfigError& error) {
+    // A head that nobody asked for is no reason to refuse the model.
+    if (asked.method != DraftMethod::kAuto || !asked.folder.empty()) throw;
+    outline_with({});
+    log_warning("Speculation is off, since the MTP head cannot be used: {}", error.what());
+  }
+  report_foreign_keys(asked.folder, model.drafter.config.model);
 }
 
 ModelLoader::~ModelLoader() = default;
@@ -100,7 +122,7 @@ std::unique_ptr<Model> ModelLoader::load(Backend& backend, const LoadProgress& o
   ThreadPool pool(checked_->threads);
   const ModelBuilder::Destination destination{backend, pool, report};
   ModelBuilder builder(checked_->config, *checked_->source, checked_->choice, &destination);
-  std::unique_ptr<Model> model = build_decoder(builder);
+  std::unique_ptr<Model> model = build_model(builder, checked_->drafter);
   backend.device().synchronize();
   ::malloc_trim(0);  // Converted rows are freed by now, but the allocator would keep their pages.
   return model;

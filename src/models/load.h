@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "models/drafters/options.h"
 #include "models/format_choice.h"
 #include "models/model.h"
 
@@ -31,6 +32,7 @@ struct LoadOptions {
   FormatOptions formats;
   StateTypes state;
   int threads = 0;  // That convert weights. 0 is every core.
+  SpeculationOptions speculation;
 };
 
 using LoadProgress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/backend.h"
+#include "models/drafter.h"
 
 namespace plait {
 
@@ -21,10 +21,11 @@ struct ModelInfo {
   // The context at which a prompt row's attention takes as much arithmetic as its weights do.
   int64_t attention_parity_tokens = 0;
   std::vector<MatrixShape> formats;  // One matrix for each format and input rule.
-  bool has_fp8 = false;
-  bool has_head = true;  // Embedding models are often saved without one.
+  bool has_head = true;              // Embedding models are often saved without one.
   // A reranker's tokens for no and for yes. Its score is the probability of the second.
   std::vector<std::string> classifier_tokens;
+  int most_drafts = 0;          // That its state has room for. 0 without a drafter.
+  std::string drafter_summary;  // For people.
 };
 
 // Holds weights on one device. Its passes take any Backend over that device, a wrapping one too.
@@ -36,11 +37,15 @@ class Model {
   virtual const StateLayout& state_layout() const = 0;
 
   // Embeds the batch's tokens into x, BF16 [rows, hidden], and runs every layer on it in place.
+  // Its drafter observes the pass.
   virtual void forward(Backend& backend, const Batch& batch, Tensor x) const = 0;
   // The final norm and the head, from any rows of x to F32 [rows, vocabulary].
   virtual void logits(Backend& backend, Tensor x, Tensor out) const = 0;
   // The final norm alone, to BF16 [rows, hidden].
   virtual void hidden_states(Backend& backend, Tensor x, Tensor out) const = 0;
+
+  // Null without speculation.
+  virtual const Drafter* drafter() const { return nullptr; }
 };
 
 }  // namespace plait

@@ -41,12 +41,26 @@ struct Rope {
   float magnitude = 1;
 };
 
+// What a drafter's rows see, in place of positions 0..p. Only for generating rows and a BF16 cache.
+struct AttentionMask {
+  int first = 0;             // Nothing before it. No row lies before it either.
+  int window = 0;            // If not 0, nothing from p − window back.
+  bool whole_block = false;  // Also the later rows of its sequence.
+
+  PLAIT_HOST_DEVICE int first_seen(int position) const {
+    return window > 0 && position - window >= first ? position - window + 1 : first;
+  }
+  PLAIT_HOST_DEVICE int last_seen(const RowInfo& row, const SeqInfo* seqs) const {
+    return whole_block ? seqs[row.seq].start + seqs[row.seq].rows - 1 : row.position;
+  }
+};
+
 // Inputs are BF16 and are left as they are. A back end refuses a shape that it has no kernel for
 // with ConfigError, in dry runs too.
 struct AttentionArgs {
   const Batch* batch = nullptr;
   AttentionShape shape;
-  Tensor q;     // [rows, heads · head_dim], twice as wide when gated.
+  Tensor q;     // [rows, heads · head_dim], twice as wide when gated. Empty: only step 3.
   Tensor k;     // [rows, kv_heads · head_dim]
   Tensor v;     // [rows, kv_heads · head_dim]
   Norm q_norm;  // [head_dim]. Both have weights, or neither.
@@ -57,6 +71,7 @@ struct AttentionArgs {
   Tensor out;  // BF16 [rows, heads · head_dim]
   // Of an FP8 cache, on the device: [kv_heads] for keys, then as many for values. Null: all are 1.
   const float* cache_scales = nullptr;
+  AttentionMask mask;
 };
 
 }  // namespace plait

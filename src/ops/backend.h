@@ -6,6 +6,8 @@
 
 #include "ops/attention.h"
 #include "ops/device.h"
+#include "ops/draft_layers.h"
+#include "ops/drafts.h"
 #include "ops/experts.h"
 #include "ops/gated_delta.h"
 #include "ops/linear.h"
@@ -52,6 +54,15 @@ class Backend {
   virtual void sample(const SampleArgs& args) = 0;
   virtual void filter(const FilterArgs& args) = 0;
   virtual void score(const ScoreArgs& args) = 0;
+
+  virtual void begin_drafts(const BeginDraftsArgs& args) = 0;
+  virtual void take_drafts(const TakeDraftsArgs& args) = 0;
+  virtual void accept(const AcceptArgs& args) = 0;
+  virtual void look_up(const LookUpArgs& args) = 0;
+  virtual void shift_rows(const ShiftRowsArgs& args) = 0;
+  virtual void block_conv(const BlockConvArgs& args) = 0;
+  virtual void spread_logits(const SpreadLogitsArgs& args) = 0;
+  virtual void select_drafts(const SelectDraftsArgs& args) = 0;
 
   // Fused ops. The defaults compose the ops above, and an override must give the same bits.
   virtual void norm_linear(const NormLinearArgs& args);

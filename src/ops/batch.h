@@ -22,6 +22,9 @@ struct alignas(16) SeqInfo {
   int32_t start;  // The position of its first row.
   int32_t first_row;
   int32_t rows;
+  // Tentative positions, which ops must be able to go on without. See ops/drafts.h.
+  int32_t drafts = 0;    // The last so many, up to its end. They may reach back before `start`.
+  int32_t recalled = 0;  // So many before `start` were left as drafts by the pass before.
 };
 
 // An op with ring or recurrent state also writes it to `slot`, as it stands after a prompt's `row`.
@@ -36,22 +39,28 @@ inline constexpr int32_t kNoSnapshot = -1;
 // All that host code may branch on.
 //
 // Sequences come in two kinds, which may use different arithmetic. Generating ones come first, each
-// with one row, or several when it replays earlier tokens; they never start at position 0. Prompt
-// chunks follow, and each starts on a multiple of kPageTokens.
+// with one row, or several when it replays earlier tokens or verifies drafts; they never start at
+// position 0. Prompt chunks follow, and each starts on a multiple of kPageTokens.
 //
-// A step with only one-row generating sequences, all sampled, may be padded to a captured graph's
+// A step with only generating sequences, and every row sampled, may be padded to a captured graph's
 // size. A padding sequence has one row, with kPaddingSlot, position 0 and token 0. It must touch no
-// state, and ops that mix positions give it zeros.
+// state, and ops that mix positions give it zeros. With drafts there may also be such rows that
+// belong to no sequence, and whose outputs are undefined.
 struct StepShape {
   int rows = 0;
   int seqs = 0;
   int generating_rows = 0;
   int generating_seqs = 0;
-  int samples = 0;  // Sequences whose last row draws a token.
+  int samples = 0;     // Rows that draw a token.
+  int depth = 0;       // The most drafts that a sequence may verify.
+  int draft_rows = 0;  // Among the generating rows.
+
+  PLAIT_HOST_DEVICE bool replays() const { return generating_rows > generating_seqs + draft_rows; }
 };
 
-// Only `begin_step` writes the arrays, and it does not return the queue to other ops until they and
-// the slot tables are complete, so a kernel may read them before its predecessor has finished.
+// The ops that write the arrays, `begin_step` above all, do not return the queue to others until
+// they and the slot tables are complete. So a kernel may read them before its predecessor has
+// ended.
 struct Batch {
   StepShape shape;
   // On the host: seqs[generating_seqs...]. The lengths of generating sequences are not known there.

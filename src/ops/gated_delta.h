@@ -16,7 +16,11 @@
 //
 // With a 16-bit state_dtype, S is rounded to it after certain rows. Which those are depends on the
 // back end, the row's position and its kind alone. They include each page's end and a prompt's.
+//
+// Drafts (ops/drafts.h) change no bit either. Those that no later pass recalls leave no trace.
 #pragma once
+
+#include <bit>
 
 #include "base/tensor.h"
 #include "ops/batch.h"
@@ -33,21 +37,26 @@ struct GatedDeltaShape {
   int key_dim = 0;
   int value_dim = 0;
   DType state_dtype = DType::kF32;  // Or kBF16, or kF16.
+  int drafts = 0;                   // The most that a sequence leaves.
 
   PLAIT_HOST_DEVICE int channels() const {
     return 2 * key_heads * key_dim + value_heads * value_dim;
   }
 
-  // One unit, with the raw qkv of kConvTaps positions: a row can write its own entry while others
-  // still read the three before it.
+  // A row and its drafts can write their own entries while others still read the three before them.
+  int window_entries() const { return std::bit_ceil<unsigned>(kConvTaps + drafts); }
+  PLAIT_HOST_DEVICE int log_entries() const { return kDeltaLogEntries + drafts; }
+
+  // One unit, with the raw qkv of the last few positions.
   StateDecl conv_window() const {
-    return {.kind = StateKind::kRing, .unit_bytes = size_of(DType::kBF16) * kConvTaps * channels()};
+    return {.kind = StateKind::kRing,
+            .unit_bytes = size_of(DType::kBF16) * window_entries() * channels()};
   }
 
   // A unit for each value head: S, then room to log some positions' (k, u, decay), so that a back
-  // end need not write all of S for every token.
+  // end need not write all of S for every token, and can leave drafts out of it.
   StateDecl matrices() const {
-    const int log_floats = kDeltaLogEntries * (key_dim + value_dim + 4);
+    const int log_floats = log_entries() * (key_dim + value_dim + 4);
     return {.kind = StateKind::kRecurrent,
             .unit_bytes = size_of(state_dtype) * key_dim * value_dim + sizeof(float) * log_floats,
             .units = value_heads};

@@ -17,7 +17,7 @@ struct EmbedArgs {
 // out[i] = x[rows[i]]
 struct GatherRowsArgs {
   Tensor x;                       // BF16
-  const int32_t* rows = nullptr;  // [out.rows], on the device.
+  const int32_t* rows = nullptr;  // [out.rows], on the device. Null: each row is its own.
   Tensor out;
 };
 

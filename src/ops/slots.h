@@ -28,9 +28,10 @@ struct SamplerSettings {
 
 enum class SlotTable : uint8_t { kTokens, kPages, kStateBlocks, kSettings };
 
-// Device addresses. Only the step descriptor and the sampler write these tables.
+// Device addresses. Only the step descriptor, the sampler and ops/drafts.h write these tables.
 struct SlotTables {
-  int32_t* lengths = nullptr;           // [slots] The positions whose state has been computed.
+  int32_t* lengths = nullptr;           // [slots] The positions computed, without any drafts.
+  int32_t* accepted = nullptr;          // [slots] The drafts after those that have been accepted.
   int32_t* tokens = nullptr;            // [slots, max_tokens] The prompt, then what was generated.
   int32_t* pages = nullptr;             // [slots, max_pages] Block ids.
   int32_t* blocks = nullptr;            // [slots, state_blocks] Block ids, of snapshots too.

@@ -41,6 +41,15 @@ void StepWriter::add_generating(int slot, int rows, bool sampled) {
   add({slot, kAfterLastStep, rows, sampled ? 1 : 0});
 }
 
+void StepWriter::add_verifying(int slot, int drafts) {
+  PLAIT_CHECK(prompts_.empty());
+  shape_.generating_seqs += 1;
+  shape_.generating_rows += 1 + drafts;
+  shape_.depth = std::max(shape_.depth, drafts);
+  shape_.draft_rows += drafts;
+  add({slot, kAfterLastStep, 1 + drafts, 1 + drafts});
+}
+
 void StepWriter::add_prompt(int slot, int start, int rows, bool sampled) {
   PLAIT_CHECK(start % kPageTokens == 0);
   prompts_.push_back({.slot = slot, .start = start, .first_row = shape_.rows, .rows = rows});
@@ -88,14 +97,16 @@ void begin_step_on_host(const BeginStepArgs& args) {
   for (int seq = 0; seq < batch.shape.seqs; ++seq) {
     const bool padding = seq >= header.entry_count;
     const StepEntry entry = padding ? StepEntry{kPaddingSlot, 0, 1, 1} : header.entries()[seq];
-    const int start = entry.start == kAfterLastStep ? slots.lengths[entry.slot] : entry.start;
-    batch.seqs[seq] = {entry.slot, start, row, entry.rows};
+    const int start = (batch.seqs[seq] = entry.begin(slots, row)).start;
     for (int position = start; position < start + entry.rows; ++position) {
       batch.rows[row++] = {entry.slot, position, padding ? 0 : slots.token(entry.slot, position),
                            seq};
     }
-    if (entry.sampled != 0) batch.sample_rows[sample++] = row - 1;
-    if (!padding) slots.lengths[entry.slot] = start + entry.rows;
+    for (int back = entry.sampled; back > 0; --back) batch.sample_rows[sample++] = row - back;
+  }
+  for (; row < batch.shape.rows; ++row) {
+    batch.rows[row] = {kPaddingSlot, 0, 0, 0};
+    batch.sample_rows[sample++] = row;
   }
   PLAIT_CHECK(row == batch.shape.rows && sample == batch.shape.samples);
 }

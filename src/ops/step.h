@@ -17,7 +17,20 @@ struct StepEntry {
   int32_t slot;
   int32_t start;  // kAfterLastStep: where the device's own length says.
   int32_t rows;
-  int32_t sampled;  // 1 if the last row draws a token, else 0.
+  int32_t sampled;  // How many of the last rows draw a token. All but the first of them are drafts.
+
+  // Also moves the slot on.
+  PLAIT_HOST_DEVICE SeqInfo begin(const SlotTables& slots, int first_row) const {
+    SeqInfo seq{slot, start, first_row, rows, sampled > 1 ? sampled - 1 : 0};
+    if (slot == kPaddingSlot) return seq;
+    if (start == kAfterLastStep) {
+      seq.recalled = slots.accepted[slot];
+      seq.start = slots.lengths[slot] + seq.recalled;
+    }
+    slots.lengths[slot] = seq.start + rows - seq.drafts;
+    slots.accepted[slot] = 0;
+    return seq;
+  }
 };
 
 // Overwrites `count` words of a slot's row of a table, from word `first` on.
@@ -46,7 +59,7 @@ struct StepHeader {
 
 // Applies the patches, which must not overlap. Then fills batch.rows, seqs and sample_rows from the
 // entries and the token history, pads them to batch.shape, and sets each sequence's length to its
-// start plus its rows.
+// start plus its rows, less its drafts.
 struct BeginStepArgs {
   const StepHeader* descriptor = nullptr;  // In device memory.
   const Batch* batch = nullptr;
@@ -64,6 +77,8 @@ class StepWriter {
 
   // Generating sequences must be added before prompts.
   void add_generating(int slot, int rows, bool sampled);
+  // One row, and then its drafts. All draw.
+  void add_verifying(int slot, int drafts);
   void add_prompt(int slot, int start, int rows, bool sampled);
   // See Snapshot. `blocks` become the slot's.
   void add_snapshot(int row, int slot, std::span<const int32_t> blocks);

@@ -1,1 +1,1 @@
-plait_library(runner DEPS ops scheduler)
+plait_library(runner DEPS ops scheduler speculation)

@@ -6,6 +6,8 @@
 //
 // How a draw is steered depends on the draw before it. So a steered step is queued only as far as
 // its logits, and the host works out the rest, masks above all, while that much runs.
+//
+// Drafting, verifying and accepting are one graph, of which there is one for each depth too.
 #pragma once
 
 #include <array>
@@ -16,13 +18,11 @@
 #include <vector>
 
 #include "runner/step_pass.h"
+#include "speculation/sizes.h"
 
 namespace plait {
 
 inline constexpr int kMaxStepsInFlight = 2;
-
-// 1, 2, 3, 4, 6, 8, 12, 16, … and `max_seqs`: under a third of a padded step is padding.
-std::vector<int> graph_sizes(int max_seqs);
 
 struct RunnerOptions {
   StepLimits limits;
@@ -37,6 +37,7 @@ struct RunnerOptions {
 // The spans last until the next launch.
 struct StepResults {
   std::span<const int32_t> tokens;            // By sample.
+  std::span<const DraftOutcome> outcomes;     // See StepOutputs.
   std::span<const TokenScore> sample_scores;  // By sample, for those who asked.
   std::span<const TokenScore> prompt_scores;  // By batch row, for scored rows.
   const uint16_t* hidden = nullptr;           // BF16, by batch row, for pooled rows.
@@ -68,6 +69,8 @@ class Runner {
   // steering() for each of its samples, and finish it.
   bool awaits_steering() const { return unfinished_.has_value(); }
   const SteeringTable& steering() const { return steering_; }
+  // Waits for that step's drafts. Of the outcomes, only they and their counts are there yet.
+  std::span<const DraftOutcome> await_drafts() const;
   void finish(const StepPlan& plan);
 
   // Waits for the oldest step in flight.
@@ -79,15 +82,20 @@ class Runner {
     Buffer descriptor;
     size_t descriptor_bytes = 0;
     Buffer tokens;
+    Buffer outcomes;
     Buffer sample_scores;
     Buffer prompt_scores;
     Buffer hidden;
     StepShape shape;
+
+    StepOutputs outputs() const;
+    std::span<const DraftOutcome> draft_outcomes() const;
   };
 
   struct DecodeGraphs {
-    int seqs = 0;
+    StepView step;
     std::array<std::unique_ptr<Graph>, kMaxStepsInFlight> by_place;
+    // For steered steps. Drafting, if there is any, is queued op by op before it.
     std::unique_ptr<Graph> to_logits;
   };
 
@@ -97,6 +105,7 @@ class Runner {
   };
 
   void capture_graphs();
+  bool capture(const StepView& step);
   const DecodeGraphs* graphs_for(const StepShape& shape) const;
   void send_descriptor(const StepWriter& descriptor);
   void end_step(const StepPlan& plan);
@@ -109,11 +118,12 @@ class Runner {
   std::array<Buffer, 3> steering_memory_;
   SteeringTable steering_;
   std::optional<StepView> unfinished_;
+  std::unique_ptr<Event> drafted_;
   std::unique_ptr<StepPass> pass_;
   std::array<RingPlace, kMaxStepsInFlight> ring_;
   // One more than are in flight, because a step is timed from the end of the one before.
   std::array<StepEvents, kMaxStepsInFlight + 1> events_;
-  std::vector<DecodeGraphs> graphs_;  // Ascending.
+  std::vector<DecodeGraphs> graphs_;  // By ascending size, and then depth.
   uint64_t launched_ = 0;
   uint64_t retired_ = 0;
 };

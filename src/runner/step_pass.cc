@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "speculation/sizes.h"
+
 namespace plait {
 namespace {
 
@@ -30,16 +32,26 @@ size_t StepPass::measure(Backend& backend, const Model& model, const StepLimits&
   backend.scratch().start_measuring();
   StepPass pass(backend, model, limits, nullptr, LogprobsMode::kProcessedLogprobs);
   // Steps without prompts may take other kernels.
-  for (const StepView& step : {decode_step(1), decode_step(limits.seqs)}) {
-    pass.forward(step);
-    pass.steer_and_draw(step, {}, nullptr, true);
+  for (const int seqs : graph_sizes(limits.seqs)) {
+    for (const int depth : draft_depths(limits.drafts)) {
+      if (!limits.allows(seqs, depth)) break;
+      const StepView step = decode_step(seqs, depth);
+      pass.begin(step, nullptr);
+      pass.forward(step);
+      pass.steer_and_draw(step, {}, {}, true);
+    }
   }
 
   const StepWriter largest = largest_step(limits);
   const int prompt_rows = largest.shape().rows - limits.generating_rows;
   const StepMember scored{
       .scored = {limits.generating_rows, std::min(prompt_rows, pass.logits_.rows)}};
-  pass.forward({largest.shape(), largest.prompts()}, {&scored, 1});
+  StepView step{largest.shape(), largest.prompts()};
+  step.shape.depth = limits.drafts;
+  step.shape.samples = std::min(limits.samples(), step.shape.rows - 1);
+  pass.begin(step, nullptr);
+  pass.forward(step, {&scored, 1});
+  pass.steer_and_draw(step, {}, {}, true);
   return backend.scratch().peak_bytes();
 }
 
@@ -50,16 +62,17 @@ StepPass::StepPass(Backend& backend, const Model& model, const StepLimits& limit
       mode_(mode),
       memory_(backend.scratch()),
       descriptor_(memory_.take_array<std::byte>(limits.descriptor_bytes())),
-      logits_(
-          memory_.take(std::max(limits.seqs, kMinLogitRows), model.info().vocabulary, DType::kF32)),
-      sample_scores_(memory_.take_array<TokenScore>(limits.seqs)),
+      logits_(memory_.take(std::max(limits.samples(), kMinLogitRows), model.info().vocabulary,
+                           DType::kF32)),
+      sample_scores_(memory_.take_array<TokenScore>(limits.samples())),
       prompt_scores_(memory_.take_array<TokenScore>(limits.rows)) {
   const size_t seqs = limits.seqs;
   tables_.rows = memory_.take_array<RowInfo>(limits.rows);
   tables_.seqs = memory_.take_array<SeqInfo>(seqs);
-  tables_.sample_rows = memory_.take_array<int32_t>(seqs);
+  tables_.sample_rows = memory_.take_array<int32_t>(limits.samples());
   tables_.slots = {
       .lengths = memory_.take_array<int32_t>(seqs),
+      .accepted = memory_.take_array<int32_t>(seqs),
       .tokens = memory_.take_array<int32_t>(seqs * (limits.length + 1)),
       .pages = memory_.take_array<int32_t>(seqs * limits.pages()),
       .blocks = memory_.take_array<int32_t>((seqs + limits.snapshots()) * limits.state_blocks),
@@ -79,13 +92,20 @@ Batch StepPass::batch_of(const StepView& step) const {
   return batch;
 }
 
+void StepPass::begin(const StepView& step, DraftOutcome* outcomes) {
+  const Batch batch = batch_of(step);
+  backend_.begin_step({.descriptor = static_cast<const StepHeader*>(descriptor_), .batch = &batch});
+  if (step.shape.depth == 0) return;
+  model_.drafter()->draft({backend_, batch, model_.state_layout()});
+  backend_.take_drafts({batch, outcomes});
+}
+
 void StepPass::forward(const StepView& step, std::span<const StepMember> members, void* hidden) {
   const Batch batch = batch_of(step);
   const StepShape& shape = step.shape;
   auto scope = backend_.scratch().scope();
   Tensor x = scope.take(shape.rows, model_.info().hidden);
 
-  backend_.begin_step({.descriptor = static_cast<const StepHeader*>(descriptor_), .batch = &batch});
   model_.forward(backend_, batch, x);
   for (const StepMember& member : members) {
     score_prompt(batch, x, member.scored);
@@ -104,25 +124,28 @@ void StepPass::forward(const StepView& step, std::span<const StepMember> members
   model_.logits(backend_, x, logits_.row_range(0, shape.samples));
 }
 
-void StepPass::draw(const StepView& step, int32_t* tokens) {
+void StepPass::draw(const StepView& step, const StepOutputs& outputs) {
   if (step.shape.samples == 0) return;
-  const Batch batch = batch_of(step);
-  backend_.sample(
-      {.batch = &batch, .logits = logits_.row_range(0, step.shape.samples), .tokens = tokens});
+  draw_from(batch_of(step), logits_.row_range(0, step.shape.samples), outputs);
+}
+
+void StepPass::draw_from(const Batch& batch, Tensor logits, const StepOutputs& outputs) {
+  backend_.sample({.batch = &batch, .logits = logits, .tokens = outputs.tokens});
+  if (batch.shape.depth > 0) backend_.accept({batch, outputs.outcomes});
 }
 
 void StepPass::score_draws(const StepView& step) {
   score(batch_of(step), logits_.row_range(0, step.shape.samples));
 }
 
-void StepPass::steer_and_draw(const StepView& step, const SteeringTable& table, int32_t* tokens,
-                              bool scores) {
+void StepPass::steer_and_draw(const StepView& step, const SteeringTable& table,
+                              const StepOutputs& outputs, bool scores) {
   const Batch batch = batch_of(step);
   auto scope = backend_.scratch().scope();
   const Tensor raw = logits_.row_range(0, step.shape.samples);
   const Tensor steered = scope.take(raw.rows, raw.cols, DType::kF32);
   backend_.steer({.batch = &batch, .table = table, .logits = raw, .out = steered});
-  backend_.sample({.batch = &batch, .logits = steered, .tokens = tokens});
+  draw_from(batch, steered, outputs);
   if (!scores) return;
   if (is_processed(mode_)) backend_.filter({.batch = &batch, .logits = steered});
   score(batch, is_processed(mode_) ? steered : raw);

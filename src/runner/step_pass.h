@@ -29,6 +29,12 @@ struct StepView {
   std::span<const Snapshot> snapshots;
 };
 
+// On the device or pinned.
+struct StepOutputs {
+  int32_t* tokens = nullptr;         // By sample.
+  DraftOutcome* outcomes = nullptr;  // By generating sequence, in a step with drafts.
+};
+
 class StepPass {
  public:
   // The bytes of scratch that a StepPass and any step within `limits` need, by dry runs. The back
@@ -39,15 +45,18 @@ class StepPass {
   StepPass(Backend& backend, const Model& model, const StepLimits& limits, void* arena,
            LogprobsMode mode = LogprobsMode::kRawLogprobs);
 
-  // Runs the step whose descriptor is in descriptor(), as far as the logits. The scores of the
-  // members' scored rows go to prompt_scores(), and their pooled rows to `hidden`, by batch row.
+  // Begins the step whose descriptor is in descriptor(), and drafts for it.
+  void begin(const StepView& step, DraftOutcome* outcomes);
+  // Goes on as far as the logits. The scores of the members' scored rows go to prompt_scores(), and
+  // their pooled rows to `hidden`, by batch row.
   void forward(const StepView& step, std::span<const StepMember> members = {},
                void* hidden = nullptr);
-  void draw(const StepView& step, int32_t* tokens);
+  // Also accepts drafts.
+  void draw(const StepView& step, const StepOutputs& outputs);
   // Scores the draws just made, into sample_scores().
   void score_draws(const StepView& step);
   // In place of those two.
-  void steer_and_draw(const StepView& step, const SteeringTable& table, int32_t* tokens,
+  void steer_and_draw(const StepView& step, const SteeringTable& table, const StepOutputs& outputs,
                       bool scores);
 
   // On the device.
@@ -57,6 +66,7 @@ class StepPass {
 
  private:
   Batch batch_of(const StepView& step) const;
+  void draw_from(const Batch& batch, Tensor logits, const StepOutputs& outputs);
   void score(const Batch& batch, Tensor logits);
   void score_prompt(const Batch& batch, Tensor x, RowRange rows);
 
@@ -71,7 +81,10 @@ class StepPass {
   TokenScore* prompt_scores_;
 };
 
-// `seqs` sequences that each run one row and draw a token.
-constexpr StepView decode_step(int seqs) { return {{seqs, seqs, seqs, seqs, seqs}}; }
+// `seqs` sequences that each run one row and `depth` drafts, all of which draw.
+constexpr StepView decode_step(int seqs, int depth = 0) {
+  const int rows = seqs * (1 + depth);
+  return {{rows, seqs, rows, seqs, rows, depth, rows - seqs}};
+}
 
 }  // namespace plait

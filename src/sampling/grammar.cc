@@ -117,6 +117,8 @@ bool GrammarWalk::accept(int32_t token) { return impl_->matcher.AcceptToken(toke
 
 bool GrammarWalk::accept(const std::string& text) { return impl_->matcher.AcceptString(text); }
 
+void GrammarWalk::roll_back(int count) { impl_->matcher.Rollback(count); }
+
 void GrammarWalk::fill_mask(std::span<uint32_t> mask) {
   auto words = static_cast<int64_t>(mask.size());
   DLTensor tensor{.data = mask.data(),

@@ -43,6 +43,8 @@ class GrammarWalk {
   // False if the grammar does not allow it.
   bool accept(int32_t token);
   bool accept(const std::string& text);
+  // Takes back the last so many that were accepted.
+  void roll_back(int count);
   // A bit for each token that may come next.
   void fill_mask(std::span<uint32_t> mask);
 

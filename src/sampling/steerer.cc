@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+#include <utility>
 
 namespace plait {
 namespace {
@@ -27,6 +29,22 @@ Steerer::Steerer(const SamplingParams& params, Constraints constraints,
 
 std::vector<int32_t> Steerer::encode(std::string_view text) const {
   return constraints_.reasoning->tokenizer.encode(text, false);
+}
+
+void Steerer::describe(const SteeringTable& table, int first, std::span<const int32_t> drafts) {
+  describe(table[first]);
+  if (drafts.empty()) return;
+  const auto before = std::tuple(splitter_, reasoning_tokens_, forced_);
+  const size_t length = output_.size();
+  const int walked = walked_;
+  for (const int32_t draft : drafts) {
+    // No draw after such a draft is used.
+    if (std::ranges::count(stop_tokens_, draft) > 0 || !accept(draft)) break;
+    describe(table[++first]);
+  }
+  std::tie(splitter_, reasoning_tokens_, forced_) = before;
+  output_.resize(length);
+  if (walk_) walk_->roll_back(std::exchange(walked_, walked) - walked);
 }
 
 void Steerer::describe(const SteeringRow& row) {
@@ -90,17 +108,24 @@ void Steerer::describe_mask(const SteeringRow& row) {
   }
 }
 
+template <typename Piece>
+bool Steerer::walk_on(const Piece& piece) {
+  const bool allowed = walk_->accept(piece);
+  walked_ += allowed ? 1 : 0;
+  return allowed;
+}
+
 bool Steerer::accept(int32_t token) {
   const bool opens = output_.empty() && splitter_.undecided() && token == opening_token_;
   output_.push_back(token);
-  if (!forced_.empty()) forced_.pop_front();
-  if (walk_ && !splitter_.inside() && !opens) return walk_->accept(token);
+  if (forced_token()) forced_.pop_front();
+  if (walk_ && !splitter_.inside() && !opens) return walk_on(token);
   if (!splitter_.inside() && !splitter_.undecided()) return true;
 
   if (splitter_.inside()) ++reasoning_tokens_;
   const std::string answer =
       splitter_.push(constraints_.reasoning->tokenizer.token_bytes(token)).answer;
-  return !walk_ || answer.empty() || walk_->accept(answer);
+  return !walk_ || answer.empty() || walk_on(answer);
 }
 
 }  // namespace plait

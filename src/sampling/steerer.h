@@ -18,12 +18,16 @@ class Steerer {
   Steerer(const SamplingParams& params, Constraints constraints, std::vector<int32_t> stop_tokens,
           int prompt_length, int vocabulary);
 
-  // For the next draw. Every earlier one must have been accepted.
-  void describe(const SteeringRow& row);
+  // For the next draw, in row `first`, and for those after each of `drafts`, in the next rows.
+  // Every earlier draw must have been accepted.
+  void describe(const SteeringTable& table, int first, std::span<const int32_t> drafts);
   // False if the token breaks the grammar, which then allowed none that the model could draw.
   bool accept(int32_t token);
 
  private:
+  void describe(const SteeringRow& row);
+  template <typename Piece>
+  bool walk_on(const Piece& piece);
   std::optional<int32_t> forced_token();
   void describe_biases(const SteeringRow& row) const;
   void describe_mask(const SteeringRow& row);
@@ -36,6 +40,7 @@ class Steerer {
   std::vector<int32_t> output_;
 
   std::optional<GrammarWalk> walk_;
+  int walked_ = 0;  // The tokens and texts that it has accepted.
   ReasoningSplitter splitter_;
   std::optional<int32_t> opening_token_;  // Starts reasoning, where the grammar would start.
   int reasoning_tokens_ = 0;

@@ -1,6 +1,7 @@
 // One step, as the scheduler hands it to the runner.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -15,10 +16,20 @@ namespace plait {
 struct StepLimits {
   int seqs = 0;
   int rows = 0;                  // At least a page, and at least generating_rows.
-  int generating_rows = 0;       // At least seqs. The rest is for replays.
+  int generating_rows = 0;       // At least seqs. The rest is for replays and drafts.
   int length = 0;                // Of a sequence, in tokens.
   int state_blocks = 0;          // What each sequence holds beside its pages.
   int64_t attention_parity = 0;  // ModelInfo's. 0 counts all rows alike.
+  int drafts = 0;                // Of a sequence.
+
+  // Each needs a row of logits, so a step has only so many.
+  int draft_rows() const { return std::min(seqs * drafts, 256); }
+  int samples() const { return seqs + draft_rows(); }
+  // Whether so many sequences can all have so many drafts.
+  bool allows(int count, int depth) const {
+    return depth <= drafts && count * depth <= draft_rows() &&
+           count * (1 + depth) <= generating_rows;
+  }
 
   int pages() const { return ceil_div(length, kPageTokens); }
 
@@ -32,7 +43,7 @@ struct StepLimits {
   // them, are patched in the step that runs them, and so are the pages that they reach.
   size_t descriptor_bytes() const {
     constexpr size_t kPatches = 6;
-    const size_t words_per_seq = 4 + state_blocks + sizeof(SamplerSettings) / sizeof(int32_t);
+    const size_t words_per_seq = 5 + state_blocks + sizeof(SamplerSettings) / sizeof(int32_t);
     return StepWriter::bytes_for(seqs, kPatches * seqs + snapshots(),
                                  inherited_words() + rows + rows / kPageTokens +
                                      words_per_seq * seqs + state_blocks * snapshots());
@@ -50,6 +61,7 @@ inline constexpr int kNoSample = -1;
 struct StepMember {
   SequenceId id = 0;
   int sample = kNoSample;  // Which of the step's draws is its own.
+  int drafts = 0;          // The rows that it has for them. Their draws follow.
   RowRange scored;         // Prompt rows whose next token is scored.
   RowRange pooled;         // Prompt rows whose hidden states are wanted.
 };

@@ -50,10 +50,11 @@ void Scheduler::cancel(SequenceId id) {
   cache_.tidy();
 }
 
-bool Scheduler::plan(StepPlan& step) {
+bool Scheduler::plan(StepPlan& step, int drafts) {
+  PLAIT_CHECK(drafts <= limits_.drafts);
   StepBuilder builder(step, limits_, cache_.begin_step());
   const bool all_have_pages = grow_pages();
-  plan_generating(builder);
+  plan_generating(builder, drafts, all_have_pages);
   // A newcomer never takes what a running sequence is waiting for.
   plan_prompts(builder, all_have_pages);
   const Sequence* urgent = std::exchange(crowded_out_, nullptr);
@@ -80,17 +81,29 @@ bool Scheduler::grow_pages() {
   return all_served;
 }
 
-void Scheduler::plan_generating(StepBuilder& step) {
+void Scheduler::plan_generating(StepBuilder& step, int drafts, bool adds_pages) {
   const auto ready = [](const Sequence* seq) {
     return seq->generating() && seq->has_page_for_next_row();
   };
   int spare_rows =
       limits_.generating_rows - static_cast<int>(std::ranges::count_if(running_, ready));
+  int draft_rows = limits_.draft_rows();
   for (Sequence* seq : running_) {
     if (!ready(seq)) continue;
-    const int rows = std::min(seq->length() - seq->residence.computed, 1 + spare_rows);
-    spare_rows -= rows - 1;
-    step.add_generating(*seq, rows);
+    const int behind = seq->length() - seq->residence.computed;
+    int own_drafts =
+        std::min({drafts, spare_rows, draft_rows, seq->max_length - seq->length() - 1});
+    if (behind > 1 || own_drafts == 0) {
+      const int rows = std::min(behind, 1 + spare_rows);
+      spare_rows -= rows - 1;
+      step.add_generating(*seq, rows);
+      continue;
+    }
+    if (adds_pages && seq->room() <= own_drafts) cache_.add_page(seq->residence.lease);
+    own_drafts = std::min(own_drafts, seq->room() - 1);
+    spare_rows -= own_drafts;
+    draft_rows -= own_drafts;
+    step.add_verifying(*seq, own_drafts);
   }
 }
 
@@ -188,34 +201,47 @@ void Scheduler::join_running(Sequence& seq) {
   seq.state = State::kRunning;
 }
 
-std::span<const Progress> Scheduler::commit(const StepPlan& step, std::span<const int32_t> draws) {
+std::span<const Progress> Scheduler::commit(const StepPlan& step, std::span<const int32_t> draws,
+                                            std::span<const DraftOutcome> outcomes) {
   PLAIT_CHECK(std::cmp_equal(draws.size(), step.descriptor.shape().samples));
   progress_.clear();
   for (const StepMember& member : step.members) {
     Sequence& seq = sequences_.at(member.id);
     --seq.steps_in_flight;
     cache_.retire(seq.residence.lease, step.number);
-    if (member.sample != kNoSample) --seq.draws_in_flight;
-    if (seq.state != State::kEnded) {
-      Progress progress{.member = member, .cached_tokens = *seq.cached_tokens};
-      if (member.sample != kNoSample) {
-        progress.token = seq.tokens.emplace_back(draws[member.sample]);
-        if (std::ranges::binary_search(seq.stop_tokens, *progress.token)) {
-          progress.end = Progress::End::kStop;
-        }
-      }
-      // With nothing to generate, a sequence is at its full length before its prompt has run.
-      if (progress.end == Progress::End::kNone && seq.length() == seq.max_length &&
-          !seq.in_prompt() && seq.steps_in_flight == 0) {
-        progress.end = Progress::End::kLength;
-      }
-      if (progress.end != Progress::End::kNone) end(seq);
-      progress_.push_back(progress);
+    std::span<const int32_t> own;
+    if (member.sample != kNoSample) {
+      const int accepted = member.drafts > 0 ? outcomes[&member - step.members.data()].accepted : 0;
+      PLAIT_CHECK(accepted >= 0 && accepted <= member.drafts);
+      own = draws.subspan(member.sample, 1 + accepted);
+      seq.draws_in_flight -= 1 + member.drafts;
+      seq.residence.computed -= member.drafts - accepted;
+      seq.residence.tokens_sent -= member.drafts - accepted;
     }
+    if (seq.state != State::kEnded) advance(seq, member, own);
     release_if_retired(seq);
   }
   cache_.tidy();
   return progress_;
+}
+
+void Scheduler::advance(Sequence& seq, const StepMember& member, std::span<const int32_t> draws) {
+  Progress progress{.member = member, .cached_tokens = *seq.cached_tokens};
+  if (draws.empty()) progress_.push_back(progress);
+  for (const int32_t draw : draws) {
+    progress.token = seq.tokens.emplace_back(draw);
+    progress_.push_back(progress);
+    ++progress.member.sample;
+    if (std::ranges::binary_search(seq.stop_tokens, draw)) {
+      progress_.back().end = Progress::End::kStop;
+      return end(seq);
+    }
+  }
+  // With nothing to generate, a sequence is at its full length before its prompt has run.
+  if (seq.length() == seq.max_length && !seq.in_prompt() && seq.steps_in_flight == 0) {
+    progress_.back().end = Progress::End::kLength;
+    end(seq);
+  }
 }
 
 void Scheduler::preempt_last() {

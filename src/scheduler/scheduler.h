@@ -8,8 +8,9 @@
 // what it had generated.
 //
 // Steps are planned before earlier ones are committed. A draw in flight is assumed not to be a stop
-// token; when it is one, the draws after it are dropped. Nothing is freed while a step in flight
-// touches it.
+// token; when it is one, the draws after it are dropped. A draft in flight is assumed to be
+// accepted, so no step passes a sequence's length or pages. Drafts never preempt. Nothing is freed
+// while a step in flight touches it.
 #pragma once
 
 #include <cstdint>
@@ -20,17 +21,18 @@
 #include <vector>
 
 #include "cache/cache.h"
+#include "ops/drafts.h"
 #include "scheduler/step_builder.h"
 
 namespace plait {
 
 inline constexpr int kMostOvertakes = 64;
 
-// What a committed step did for one sequence.
+// What a committed step did for one sequence. There is one for each token that it gave.
 struct Progress {
   enum class End : uint8_t { kNone, kStop, kLength };
 
-  StepMember member;
+  StepMember member;  // Its `sample` is this token's.
   std::optional<int32_t> token;
   End end = End::kNone;
   int cached_tokens = 0;
@@ -46,9 +48,12 @@ class Scheduler {
   void cancel(SequenceId id);
 
   // False when nothing can run until a step is committed, a transfer lands or a sequence is added.
-  bool plan(StepPlan& step);
+  // Each generating sequence gets `drafts` rows for drafts, as far as there is room.
+  bool plan(StepPlan& step, int drafts = 0);
   // Takes the draws of the oldest step in flight. The result lasts until the next commit.
-  std::span<const Progress> commit(const StepPlan& step, std::span<const int32_t> draws);
+  // If it had drafts, there is an outcome for each generating sequence.
+  std::span<const Progress> commit(const StepPlan& step, std::span<const int32_t> draws,
+                                   std::span<const DraftOutcome> outcomes = {});
 
   // Whoever runs the steps also runs its transfers.
   Cache& cache() { return cache_; }
@@ -71,7 +76,8 @@ class Scheduler {
   };
 
   bool grow_pages();
-  void plan_generating(StepBuilder& step);
+  void plan_generating(StepBuilder& step, int drafts, bool adds_pages);
+  void advance(Sequence& seq, const StepMember& member, std::span<const int32_t> draws);
   void plan_prompts(StepBuilder& step, bool admits);
   bool run_prompt(StepBuilder& step, Sequence& seq);
   void admit_waiting(StepBuilder& step, const Round& round);

@@ -19,7 +19,7 @@ struct Residence {
 
   int slot = kNoSlot;
   Lease lease;
-  // How far the device will have come once the steps in flight have run.
+  // How far the device will have come once the steps in flight have run, if it accepts all drafts.
   int computed = 0;
   int tokens_sent = 0;
   int pages_sent = 0;
@@ -74,9 +74,11 @@ struct Sequence {
   }
   // The last token is drawn but never run.
   bool generating() const { return !in_prompt() && length() < max_length; }
-  bool has_page_for_next_row() const {
-    return residence.computed < std::ssize(residence.lease.pages) * kPageTokens;
+  // The rows that its pages have room for.
+  int room() const {
+    return static_cast<int>(residence.lease.pages.size()) * kPageTokens - residence.computed;
   }
+  bool has_page_for_next_row() const { return room() > 0; }
 };
 
 }  // namespace plait

@@ -59,6 +59,12 @@ void StepBuilder::add_generating(Sequence& seq, int rows) {
   step_.descriptor.add_generating(seq.residence.slot, rows, draws);
 }
 
+void StepBuilder::add_verifying(Sequence& seq, int drafts) {
+  work_ += 1 + drafts;
+  add_member(seq, 1, drafts);
+  step_.descriptor.add_verifying(seq.residence.slot, drafts);
+}
+
 void StepBuilder::add_prompt(Sequence& seq, int rows, std::span<const NewSnapshot> snapshots) {
   StepWriter& descriptor = step_.descriptor;
   const int start = seq.residence.computed;
@@ -81,21 +87,23 @@ void StepBuilder::add_prompt(Sequence& seq, int rows, std::span<const NewSnapsho
   }
 }
 
-StepMember& StepBuilder::add_member(Sequence& seq, int rows) {
+StepMember& StepBuilder::add_member(Sequence& seq, int rows, int drafts) {
   Residence& home = seq.residence;
   const int end = home.computed + rows;
   const bool draws = end == seq.length() && end < seq.max_length;
-  send_tables(step_.descriptor, seq, end);
-  home.computed = end;
+  send_tables(step_.descriptor, seq, end + drafts);
+  home.computed = end + drafts;
   ++seq.steps_in_flight;
   if (draws) {
-    ++seq.draws_in_flight;
-    ++home.tokens_sent;  // The sampler puts it there.
+    seq.draws_in_flight += 1 + drafts;
+    home.tokens_sent += 1 + drafts;  // The sampler puts them there.
     step_.scores_samples |= seq.settings.logprobs != kNoLogprobs;
     step_.steered |= seq.steered;
   }
   return step_.members.emplace_back(
-      StepMember{.id = seq.id, .sample = draws ? step_.descriptor.shape().samples : kNoSample});
+      StepMember{.id = seq.id,
+                 .sample = draws ? step_.descriptor.shape().samples : kNoSample,
+                 .drafts = drafts});
 }
 
 }  // namespace plait

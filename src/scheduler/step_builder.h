@@ -17,15 +17,16 @@ class StepBuilder {
   // only on page boundaries, where chunked recurrences keep their bits.
   int prompt_rows_that_fit(const Sequence& seq, int start, double share = 1) const;
 
-  // Generating sequences must come first. Both move the sequence on.
+  // Generating sequences must come first. All move the sequence on.
   void add_generating(Sequence& seq, int rows);
+  void add_verifying(Sequence& seq, int drafts);
   void add_prompt(Sequence& seq, int rows, std::span<const NewSnapshot> snapshots);
 
   std::vector<BlockCopy>& copies() { return step_.copies; }
 
  private:
   double row_cost(int position) const;
-  StepMember& add_member(Sequence& seq, int rows);
+  StepMember& add_member(Sequence& seq, int rows, int drafts = 0);
 
   StepPlan& step_;
   const StepLimits& limits_;

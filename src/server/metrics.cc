@@ -6,6 +6,7 @@
 #include <prometheus/text_serializer.h>
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 namespace plait {
@@ -79,6 +80,18 @@ struct Metrics::Impl {
     prometheus::ClientMetric metric{.counter = {value}, .gauge = {value}};
     for (const auto& [key, text] : labels) metric.label.push_back({key, text});
     return {"vllm:" + name, help, type, {metric}};
+  }
+
+  MetricFamily accepted_by_position(const EngineStats& stats) const {
+    MetricFamily family =
+        reading(MetricType::Counter, "spec_decode_num_accepted_tokens_per_pos_total",
+                "Accepted drafts, by their place in the round.");
+    family.metric.resize(engine.limits().most_drafts, prometheus::ClientMetric(family.metric[0]));
+    for (size_t i = 0; i < family.metric.size(); ++i) {
+      family.metric[i].label.push_back({"position", std::to_string(i)});
+      family.metric[i].counter = {static_cast<double>(stats.accepted_drafts[i])};
+    }
+    return family;
   }
 
   MetricFamily step_sizes(const EngineStats& stats) const {
@@ -155,6 +168,15 @@ std::string Metrics::render() const {
   if (const int host_blocks = impl_->engine.memory().host_blocks; host_blocks > 0) {
     gauge("cpu_cache_usage_perc", "The share of the host's cache in use.",
           1.0 * stats.offloaded_blocks / host_blocks);
+  }
+  if (impl_->engine.limits().most_drafts > 0) {
+    const auto& accepted = stats.accepted_drafts;
+    counter("spec_decode_num_drafts", "Rounds of drafts, each of one sequence.",
+            stats.draft_rounds);
+    counter("spec_decode_num_draft_tokens", "Tokens drafted.", stats.drafts);
+    counter("spec_decode_num_accepted_tokens", "Of those, the ones that were accepted.",
+            std::reduce(accepted.begin(), accepted.end()));
+    families.push_back(impl_->accepted_by_position(stats));
   }
   families.push_back(impl_->step_sizes(stats));
   return prometheus::TextSerializer().Serialize(families);

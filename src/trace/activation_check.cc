@@ -13,7 +13,18 @@ ActivationCheck::ActivationCheck(Backend& inner, std::function<bool(const StepSh
 
 void ActivationCheck::begin_step(const BeginStepArgs& args) {
   looking_ = !scratch().measuring() && wanted_(args.batch->shape);
+  most_rows_ = std::numeric_limits<int>::max();
   inner_.begin_step(args);
+}
+
+void ActivationCheck::take_drafts(const TakeDraftsArgs& args) {
+  inner_.take_drafts(args);
+  if (!looking_) return;
+  std::vector<RowInfo> rows(args.batch.shape.rows);
+  device().copy(rows.data(), args.batch.rows, rows.size() * sizeof(RowInfo));
+  device().synchronize();
+  most_rows_ =
+      static_cast<int>(std::ranges::find(rows, kPaddingSlot, &RowInfo::slot) - rows.begin());
 }
 
 void ActivationCheck::linear(const LinearArgs& args) {
@@ -24,7 +35,7 @@ void ActivationCheck::linear(const LinearArgs& args) {
 
 void ActivationCheck::attention(const AttentionArgs& args) {
   inner_.attention(args);
-  look("attention", args.out);
+  if (!args.q.empty()) look("attention", args.out);
 }
 
 void ActivationCheck::gated_delta(const GatedDeltaArgs& args) {
@@ -59,12 +70,12 @@ void ActivationCheck::moe(const MoeArgs& args) {
 std::vector<float> ActivationCheck::read(const Tensor& tensor) {
   constexpr int kRows = 4;
   if (!looking_) return {};
-  const int rows = std::min(tensor.rows, kRows);
+  const int present = std::min(tensor.rows, most_rows_);
+  const int rows = std::min(present, kRows);
   const size_t row_bytes = tensor.cols * size_of(tensor.dtype);
   std::vector<std::byte> bytes(rows * row_bytes);
   for (int i = 0; i < rows; ++i) {
-    device().copy(&bytes[i * row_bytes], tensor.row<void>((i + 1) * tensor.rows / rows - 1),
-                  row_bytes);
+    device().copy(&bytes[i * row_bytes], tensor.row<void>((i + 1) * present / rows - 1), row_bytes);
   }
   device().synchronize();
   std::vector<float> values(static_cast<size_t>(rows) * tensor.cols);

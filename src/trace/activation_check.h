@@ -29,6 +29,7 @@ class ActivationCheck final : public ForwardingBackend {
   const ActivationReport& report() const { return report_; }
 
   void begin_step(const BeginStepArgs& args) override;
+  void take_drafts(const TakeDraftsArgs& args) override;
   void linear(const LinearArgs& args) override;
   void attention(const AttentionArgs& args) override;
   void gated_delta(const GatedDeltaArgs& args) override;
@@ -44,6 +45,7 @@ class ActivationCheck final : public ForwardingBackend {
 
   std::function<bool(const StepShape&)> wanted_;
   bool looking_ = false;
+  int most_rows_ = 0;  // Those after the first padding row are not read.
   ActivationReport report_;
 };
 

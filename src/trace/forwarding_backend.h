@@ -32,6 +32,14 @@ class ForwardingBackend : public Backend {
   void sample(const SampleArgs& args) override { inner_.sample(args); }
   void filter(const FilterArgs& args) override { inner_.filter(args); }
   void score(const ScoreArgs& args) override { inner_.score(args); }
+  void begin_drafts(const BeginDraftsArgs& args) override { inner_.begin_drafts(args); }
+  void take_drafts(const TakeDraftsArgs& args) override { inner_.take_drafts(args); }
+  void accept(const AcceptArgs& args) override { inner_.accept(args); }
+  void look_up(const LookUpArgs& args) override { inner_.look_up(args); }
+  void shift_rows(const ShiftRowsArgs& args) override { inner_.shift_rows(args); }
+  void block_conv(const BlockConvArgs& args) override { inner_.block_conv(args); }
+  void spread_logits(const SpreadLogitsArgs& args) override { inner_.spread_logits(args); }
+  void select_drafts(const SelectDraftsArgs& args) override { inner_.select_drafts(args); }
   void norm_linear(const NormLinearArgs& args) override { inner_.norm_linear(args); }
   void mlp(const MlpArgs& args) override { inner_.mlp(args); }
   void moe(const MoeArgs& args) override { inner_.moe(args); }

@@ -96,6 +96,7 @@ OpCost cost_of(const GatedDeltaArgs& args) {
 }
 
 OpCost cost_of(const AttentionArgs& args, std::span<const SeqInfo> seqs) {
+  if (args.q.empty()) return {"attention, storing only", moving(args.k, args.v)};
   OpCost op{"attention", moving(args.q, args.out)};
   for (const SeqInfo& seq : seqs) {
     const double pairs = seq.rows * (seq.start + (seq.rows + 1) / 2.0);

@@ -77,15 +77,25 @@ std::optional<std::string> why_unavailable(Target target) {
 #endif
 }
 
-Rig::Rig(Target target, TinyModel tiny, int threads)
+std::string_view config_of(TinyModel tiny) {
+  return tiny == TinyModel::kDenseBf16 ? kDenseBf16 : kHybridMoeFp8;
+}
+
+Rig::Rig(Target target, TinyModel tiny, int threads, const TinyDrafter& drafter)
     : inner(open_backend(target, threads)), backend(*inner) {
   backend.device().pose_as_gpu = target == Target::kCpuAsGpu;
   // The prefix cache takes what there is, and the test device writes to all of it.
   backend.device().claimed_memory = {.total_bytes = size_t{is_cuda(target) ? 1536U : 192U} << 20,
                                      .free_bytes = size_t{2} << 30};
   const TempDir folder;
-  folder.write("config.json", tiny == TinyModel::kDenseBf16 ? kDenseBf16 : kHybridMoeFp8);
-  model = load_model({.folder = folder.path(), .format = LoadFormat::kDummy}, *inner);
+  folder.write("config.json", config_of(tiny));
+  SpeculationOptions speculation{
+      .method = drafter.method, .drafts = drafter.drafts, .least_match = 1};
+  if (!drafter.config.empty()) {
+    speculation.folder = folder.write("drafter/config.json", drafter.config).parent_path();
+  }
+  model = load_model(
+      {.folder = folder.path(), .format = LoadFormat::kDummy, .speculation = speculation}, *inner);
 }
 
 std::string first_difference(const Transcript& a, const Transcript& b) {

@@ -9,6 +9,7 @@
 
 #include "engine/engine.h"
 #include "engine/test_device.h"
+#include "models/drafters/options.h"
 
 namespace plait::test {
 
@@ -26,8 +27,16 @@ inline constexpr int kMaxPositions = 2048;
 
 std::optional<std::string> why_unavailable(Target target);
 
+std::string_view config_of(TinyModel tiny);
+
+struct TinyDrafter {
+  DraftMethod method = DraftMethod::kNone;
+  int drafts = 0;
+  std::string_view config;  // If it has files of its own.
+};
+
 struct Rig {
-  Rig(Target target, TinyModel tiny, int threads = 1);
+  Rig(Target target, TinyModel tiny, int threads = 1, const TinyDrafter& drafter = {});
 
   std::unique_ptr<Backend> inner;
   TestBackend backend;

@@ -43,11 +43,13 @@ FakeDevice::FakeDevice(const StepLimits& limits, int blocks, int host_blocks)
       memory_{{std::vector<uint64_t>(blocks * kPageTokens, kGarbage),
                std::vector<uint64_t>(host_blocks * kPageTokens, kGarbage)}},
       lengths_(limits.seqs, kGarbage),
+      accepted_(limits.seqs, kGarbage),
       tokens_(limits.seqs * (limits.length + 1), kGarbage),
       pages_(limits.seqs * limits.pages(), kGarbage),
       blocks_((limits.seqs + limits.snapshots()) * limits.state_blocks, kGarbage),
       settings_(limits.seqs),
       slots_{.lengths = lengths_.data(),
+             .accepted = accepted_.data(),
              .tokens = tokens_.data(),
              .pages = pages_.data(),
              .blocks = blocks_.data(),
@@ -64,7 +66,8 @@ void FakeDevice::copy(Tier from, Tier to, std::span<const BlockCopy> copies) {
   }
 }
 
-StepOutcome FakeDevice::run(const StepPlan& plan, std::span<const Snapshot> snapshots) {
+StepOutcome FakeDevice::run(const StepPlan& plan, std::span<const Snapshot> snapshots,
+                            const Guess& guess) {
   plan.descriptor.write(descriptor_);
   copy(Tier::kDevice, Tier::kDevice, plan.copies);
   const StepShape& shape = plan.descriptor.shape();
@@ -75,19 +78,33 @@ StepOutcome FakeDevice::run(const StepPlan& plan, std::span<const Snapshot> snap
                     seqs.data(), sample_rows.data(),        slots_,
                     snapshots};
   begin_step_on_host({reinterpret_cast<const StepHeader*>(descriptor_.data()), &batch});
+  StepOutcome outcome;
+  outcome.drafts.resize(shape.depth > 0 ? shape.generating_seqs : 0);
+  for (int index = 0; index < std::ssize(outcome.drafts); ++index) {
+    const SeqInfo seq = seqs[index];
+    for (int position = seq.start + 1; position <= seq.start + seq.drafts; ++position) {
+      slots_.token(seq.slot, position) = guess(settings_[seq.slot].key, position);
+    }
+    TakeDraftsArgs{batch, outcome.drafts.data()}.run(index);
+  }
 
   // Backwards, since no sequence may rely on what another writes in the same step.
   std::vector<uint64_t> hidden(shape.rows);
   for (int seq = shape.seqs - 1; seq >= 0; --seq) run_sequence(batch, seq, hidden);
-  StepOutcome outcome;
   for (int i = 0; i < shape.rows; ++i) {
+    const RowInfo& row = rows[i];
+    const bool padding = row.slot == kPaddingSlot;
     outcome.scores.push_back(
-        keyed_bits(hidden[i], slots_.token(rows[i].slot, rows[i].position + 1)));
+        padding ? 0 : keyed_bits(hidden[i], slots_.token(row.slot, row.position + 1)));
   }
   for (const int32_t index : sample_rows) {
     const RowInfo& row = rows[index];
-    outcome.draws.push_back(draw(hidden[index], settings_[row.slot]));
-    slots_.token(row.slot, row.position + 1) = outcome.draws.back();
+    int32_t& token = outcome.draws.emplace_back(kGarbage);
+    if (row.slot == kPaddingSlot) continue;
+    slots_.token(row.slot, row.position + 1) = token = draw(hidden[index], settings_[row.slot]);
+  }
+  for (int index = 0; index < std::ssize(outcome.drafts); ++index) {
+    AcceptArgs{batch, outcome.drafts.data()}.run(index);
   }
   return outcome;
 }
@@ -98,6 +115,7 @@ uint64_t* FakeDevice::block(SlotTable table, int slot, int index) {
 }
 
 // The sum of a sequence's entries is kept in its pages, and again in each of its state blocks.
+// There word 0 has it up to the anchor, and word i up to draft i.
 void FakeDevice::run_sequence(const Batch& batch, int index, std::span<uint64_t> hidden) {
   const SeqInfo& seq = batch.seqs[index];
   const bool in_prompt = index >= batch.shape.generating_seqs;
@@ -114,8 +132,10 @@ void FakeDevice::run_sequence(const Batch& batch, int index, std::span<uint64_t>
     sum += entry;
     uint64_t disagreement = 0;
     for (int i = 0; i < limits_.state_blocks; ++i) {
-      uint64_t& state = *block(SlotTable::kStateBlocks, seq.slot, i);
-      state = (position == 0 ? i : state) + entry;
+      uint64_t* words = block(SlotTable::kStateBlocks, seq.slot, i);
+      const int draft = std::max(0, position + 1 + seq.drafts - seq.start - seq.rows);
+      const uint64_t before = words[position == seq.start ? seq.recalled : std::max(0, draft - 1)];
+      const uint64_t state = words[draft] = (position == 0 ? i : before) + entry;
       disagreement |= state ^ (sum + i);
       if (const int32_t snapshot = batch.snapshot_after(row); snapshot != kNoSnapshot) {
         PLAIT_CHECK(snapshot >= limits_.seqs && snapshot < limits_.seqs + limits_.snapshots());

@@ -4,10 +4,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "cache/block_store.h"
+#include "ops/drafts.h"
 #include "scheduler/plan.h"
 
 namespace plait::sim {
@@ -26,15 +28,19 @@ Answer answer_alone(const SequenceSpec& spec);
 
 struct StepOutcome {
   std::vector<int32_t> draws;
+  std::vector<DraftOutcome> drafts;
   std::vector<uint64_t> scores;  // By row, of the token after it.
 };
+
+// A drafter: the token for a position of the sequence with this key, or kNoDraft.
+using Guess = std::function<int32_t(uint64_t key, int position)>;
 
 class FakeDevice {
  public:
   FakeDevice(const StepLimits& limits, int blocks, int host_blocks);
 
   // `snapshots` stands in for the descriptor's.
-  StepOutcome run(const StepPlan& plan, std::span<const Snapshot> snapshots);
+  StepOutcome run(const StepPlan& plan, std::span<const Snapshot> snapshots, const Guess& guess);
   void copy(Tier from, Tier to, std::span<const BlockCopy> copies);
 
  private:
@@ -43,7 +49,7 @@ class FakeDevice {
 
   StepLimits limits_;
   ByTier<std::vector<uint64_t>> memory_;  // A block is kPageTokens words.
-  std::vector<int32_t> lengths_, tokens_, pages_, blocks_;
+  std::vector<int32_t> lengths_, accepted_, tokens_, pages_, blocks_;
   std::vector<SamplerSettings> settings_;
   SlotTables slots_;
   std::vector<std::byte> descriptor_;

@@ -61,6 +61,7 @@ class Simulation {
   struct Client {
     SequenceSpec spec;
     int epoch = 0;  // The resets before it.
+    Answer alone;
     Answer received;
   };
 
@@ -87,7 +88,8 @@ class Simulation {
             .generating_rows = between(seqs, one_in(2) ? rows : seqs + 4),
             .length = between(2, one_in(4) ? 1400 : 500),
             .state_blocks = between(0, 3),
-            .attention_parity = one_in(2) ? between(50, 1000) : 0};
+            .attention_parity = one_in(2) ? between(50, 1000) : 0,
+            .drafts = one_in(2) ? between(1, kMaxDrafts) : 0};
   }
 
   // Small pools make eviction and preemption common.
@@ -143,7 +145,7 @@ class Simulation {
     for (int i = between(-2, 2); i > 0; --i) spec.boundaries.push_back(between(0, prompt));
     for (int twins = one_in(4) ? between(2, 4) : 1; twins > 0; --twins) {
       spec.settings.key = spec.id = history_.size() + 1;
-      clients_[spec.id] = history_.emplace_back(spec, epoch_);
+      clients_[spec.id] = history_.emplace_back(spec, epoch_, answer_alone(spec));
       SequenceSpec sent = spec;
       if (fault_ == Fault::kSaltIgnored) sent.cache_scope = "";
       scheduler_.add(sent);
@@ -152,12 +154,13 @@ class Simulation {
 
   bool launch() {
     Step step;
-    if (!scheduler_.plan(step.plan)) return false;
+    if (!scheduler_.plan(step.plan, between(0, limits_.drafts))) return false;
     const StepShape& shape = step.plan.descriptor.shape();
     require(shape.rows <= limits_.rows && shape.seqs <= limits_.seqs &&
-                shape.generating_rows <= limits_.generating_rows,
+                shape.generating_rows <= limits_.generating_rows &&
+                shape.samples <= limits_.samples(),
             "a step is beyond the limits");
-    if (shape.generating_rows > shape.generating_seqs) ++coverage_["replays"];
+    if (shape.replays()) ++coverage_["replays"];
     if (!step.plan.copies.empty()) ++coverage_["snapshots restored"];
     if (fault_ == Fault::kOneBlockNotRestored && !step.plan.copies.empty())
       step.plan.copies.pop_back();
@@ -171,7 +174,17 @@ class Simulation {
     std::vector snapshots(planned.begin(), planned.end());
     for (Snapshot& snapshot : snapshots)
       snapshot.row -= fault_ == Fault::kSnapshotARowEarly ? 1 : 0;
-    if (!step.outcome) step.outcome = device_.run(step.plan, snapshots);
+    if (step.outcome) return;
+    step.outcome = device_.run(step.plan, snapshots,
+                               [this](uint64_t id, int position) { return guess(id, position); });
+  }
+
+  // Mostly right.
+  int32_t guess(SequenceId id, int position) {
+    const Client& client = history_.at(id - 1);
+    const size_t index = position - client.spec.prompt.size();
+    if (index < client.alone.tokens.size() && !one_in(5)) return client.alone.tokens[index];
+    return one_in(3) ? kNoDraft : between(0, kVocabulary - 1);
   }
 
   void transfer(Tier to) {
@@ -209,8 +222,13 @@ class Simulation {
   void retire() {
     Step& step = in_flight_.front();
     execute(step);
-    const StepOutcome& outcome = *step.outcome;
-    const auto progress = scheduler_.commit(step.plan, outcome.draws);
+    StepOutcome& outcome = *step.outcome;
+    for (DraftOutcome& drafts : outcome.drafts) {
+      coverage_["accepted drafts"] += drafts.accepted;
+      coverage_["rejected drafts"] += drafts.count - drafts.accepted;
+      if (fault_ == Fault::kOneDraftTooMany && drafts.accepted < drafts.count) ++drafts.accepted;
+    }
+    const auto progress = scheduler_.commit(step.plan, outcome.draws, outcome.drafts);
     if (progress.size() < step.plan.members.size()) ++coverage_["dropped draws"];
     for (const auto& [member, token, end, cached_tokens] : progress) {
       Client& client = clients_.at(member.id);
@@ -219,7 +237,7 @@ class Simulation {
                                            scores + member.scored.count);
       if (token) client.received.tokens.push_back(*token);
       if (end == Progress::End::kNone) continue;
-      require(client.received == answer_alone(client.spec), "an answer differs from that alone");
+      require(client.received == client.alone, "an answer differs from that alone");
       require(cached_tokens <= shareable_tokens(client), "a hit crossed a salt or a reset");
       if (cached_tokens > 0) ++coverage_[limits_.state_blocks > 0 ? "hybrid hits" : "dense hits"];
       clients_.erase(member.id);

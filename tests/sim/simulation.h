@@ -15,6 +15,7 @@ enum class Fault : uint8_t {
   kTransferLandsEarly,  // The cache is told before the copy is made.
   kSaltIgnored,
   kResetIgnored,
+  kOneDraftTooMany,  // The host takes the draw after a rejected draft.
 };
 
 // How often each hard case came up, so that a test cannot pass by missing them.

@@ -28,9 +28,9 @@ TEST(Simulation, EveryRequestGetsWhatItWouldGetAlone) {
     ASSERT_EQ(simulate(seed, Fault::kNone, coverage), "");
   }
   std::signal(SIGABRT, SIG_DFL);
-  for (const char* name :
-       {"preemptions", "cancels", "resets", "replays", "dropped draws", "snapshots restored",
-        "transfers to the host", "transfers back", "hybrid hits", "dense hits"}) {
+  for (const char* name : {"preemptions", "cancels", "resets", "replays", "dropped draws",
+                           "snapshots restored", "transfers to the host", "transfers back",
+                           "hybrid hits", "dense hits", "accepted drafts", "rejected drafts"}) {
     EXPECT_GT(coverage[name], kSeeds / 2) << name;
   }
 }
@@ -38,7 +38,7 @@ TEST(Simulation, EveryRequestGetsWhatItWouldGetAlone) {
 TEST(Simulation, FindsPlantedBugsWithinAHundredSeeds) {
   for (const Fault fault :
        {Fault::kSnapshotARowEarly, Fault::kOneBlockNotRestored, Fault::kTransferLandsEarly,
-        Fault::kSaltIgnored, Fault::kResetIgnored}) {
+        Fault::kSaltIgnored, Fault::kResetIgnored, Fault::kOneDraftTooMany}) {
     Coverage coverage;
     std::string found;
     for (int seed = 0; seed < 100 && found.empty(); ++seed) found = simulate(seed, fault, coverage);

@@ -24,9 +24,16 @@ constexpr int kGeneratingWave = 32;  // The rows whose segments are held at once
 
 int pages_to(int position) { return position / kPageTokens + 1; }
 
-int segment_pages(int position) {
-  return std::max(kMinSegmentPages, ceil_div(pages_to(position), kMaxSegments));
-}
+// The pages that a generating row sees.
+struct Segments {
+  int first_page;
+  int end_page;
+
+  int pages_each() const {
+    return std::max(kMinSegmentPages, ceil_div(end_page - first_page, kMaxSegments));
+  }
+  int count() const { return ceil_div(end_page - first_page, pages_each()); }
+};
 
 // One KV head's part of a page, of BF16 or E4M3 elements.
 template <typename Element>
@@ -106,6 +113,7 @@ class Attention {
     context_.for_runs(batch_.shape.rows, kRowsPerTask, [&](int first, int end, int thread) {
       for (int row = first; row < end; ++row) prepare(row, thread);
     });
+    if (args_.q.empty()) return;
     for (int row = 0; row < batch_.shape.generating_rows; row += kGeneratingWave) {
       run_generating(row, std::min(kGeneratingWave, batch_.shape.generating_rows - row));
     }
@@ -149,7 +157,7 @@ class Attention {
       kernels_.norm_rope(head, dim_, norm, cos, sin, rope.pairs);
       kernels_.narrow(head, dim_, 1, nullptr, out);
     };
-    for (int h = 0; h < args_.shape.heads; ++h) {
+    for (int h = 0; h < args_.shape.heads && !args_.q.empty(); ++h) {
       rotate(args_.q.row<uint16_t>(row) + h * q_stride_, args_.q_norm,
              q_.row<uint16_t>(row) + h * dim_);
     }
@@ -188,23 +196,24 @@ class Attention {
     };
     const auto segments = [&](int row) {
       const RowInfo& info = batch_.rows[row];
-      if (info.slot == kPaddingSlot) return 0;
-      return ceil_div(pages_to(info.position), segment_pages(info.position));
+      if (info.slot == kPaddingSlot) return Segments{};
+      return Segments{args_.mask.first_seen(info.position) / kPageTokens,
+                      pages_to(args_.mask.last_seen(info, batch_.seqs))};
     };
     int most = 0;
-    for (int r = 0; r < rows; ++r) most = std::max(most, segments(first_row + r));
+    for (int r = 0; r < rows; ++r) most = std::max(most, segments(first_row + r).count());
     context_.pool.run(rows * kv_heads_ * most, [&](int task, int thread) {
       const int index = task % most;
       const Queries queries = segment(task / most, index);
-      if (index >= segments(queries.first_row)) return;
-      const int position = batch_.rows[queries.first_row].position;
-      const int pages = segment_pages(position);
-      attend(queries, index * pages, std::min((index + 1) * pages, pages_to(position)), thread);
+      const Segments all = segments(queries.first_row);
+      if (index >= all.count()) return;
+      const int first = all.first_page + index * all.pages_each();
+      attend(queries, first, std::min(first + all.pages_each(), all.end_page), thread);
     });
     context_.for_runs(rows * kv_heads_, kRowsPerTask, [&](int first, int end, int /*thread*/) {
       for (int unit = first; unit < end; ++unit) {
         const Queries whole = segment(unit, 0);
-        const int count = segments(whole.first_row);
+        const int count = segments(whole.first_row).count();
         for (int index = 1; index < count; ++index) merge(whole, segment(unit, index));
         finish(whole);
       }
@@ -225,14 +234,16 @@ class Attention {
       const HeadPage head_page = page_to_read(info.slot, index, queries.kv_head, thread);
       for (int first = 0; first < count; first += kernels_.tile_rows) {
         attend_page(queries, first, tiles.tile(first), head_page,
-                    info.position - index * kPageTokens);
+                    args_.mask.last_seen(info, batch_.seqs) - index * kPageTokens,
+                    args_.mask.first_seen(info.position) - index * kPageTokens);
       }
     }
   }
 
-  // For the queries from `first` on. The first row stands `offset` tokens after the page's start.
+  // For the queries from `first` on. The first row sees up to `offset` tokens after the page's
+  // start, and none sees the first `hidden`.
   void attend_page(const Queries& queries, int first, const Tiles::Tile& tile, const HeadPage& page,
-                   int offset) const {
+                   int offset, int hidden) const {
     alignas(64) std::array<float, kMaxTileRows * kPanelWidth> sums;
     alignas(64) std::array<std::array<float, kPageTokens>, kMaxTileRows> scores;
     for (int token = 0; token < kPageTokens && token < offset + queries.rows;
@@ -253,6 +264,7 @@ class Attention {
     std::array<float, kMaxTileRows> keep;
     const float scale = args_.scale * key_scale(queries.kv_head);
     for (int r = 0; r < tile.rows; ++r) {
+      std::fill_n(scores[r].begin(), hidden, -INFINITY);
       keep[r] = kernels_.softmax_page(scores[r].data(), visible(r), scale,
                                       queries.softmax[first + r], weights[r].data());
       kernels_.pack_row(weights[r].data(), kPageTokens, weight_tile.data(), tile.rows, r);

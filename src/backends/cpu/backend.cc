@@ -6,12 +6,13 @@
 
 #include "backends/cpu/ops.h"
 #include "backends/cpu/panels.h"
+#include "ops/host_backend.h"
 #include "ops/host_device.h"
 
 namespace plait::cpu {
 namespace {
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const Kernels& kernels, int threads)
       : pool_(threads), context_{kernels, pool_, scratch_} {}
@@ -28,9 +29,6 @@ class CpuBackend final : public Backend {
   }
   double measure_read_bytes_per_second() override;
 
-  void begin_step(const BeginStepArgs& args) override {
-    if (!scratch_.measuring()) begin_step_on_host(args);
-  }
   void embed(const EmbedArgs& args) override { cpu::embed(context_, args); }
   void gather_rows(const GatherRowsArgs& args) override { cpu::gather_rows(context_, args); }
   void rms_norm(const RmsNormArgs& args) override { cpu::rms_norm(context_, args); }

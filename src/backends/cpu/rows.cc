@@ -21,7 +21,8 @@ void embed(const Context& context, const EmbedArgs& args) {
 void gather_rows(const Context& context, const GatherRowsArgs& args) {
   if (context.scratch.measuring()) return;
   for (int r = 0; r < args.out.rows; ++r) {
-    std::copy_n(args.x.row<uint16_t>(args.rows[r]), args.x.cols, args.out.row<uint16_t>(r));
+    std::copy_n(args.x.row<uint16_t>(args.rows != nullptr ? args.rows[r] : r), args.x.cols,
+                args.out.row<uint16_t>(r));
   }
 }
 

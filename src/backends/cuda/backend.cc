@@ -47,6 +47,14 @@ class CudaBackend final : public Backend {
   void sample(const SampleArgs& args) override { cuda::sample(queue_, args); }
   void filter(const FilterArgs& args) override { cuda::filter(queue_, args); }
   void score(const ScoreArgs& args) override { cuda::score(queue_, args); }
+  void begin_drafts(const BeginDraftsArgs& args) override { cuda::begin_drafts(queue_, args); }
+  void take_drafts(const TakeDraftsArgs& args) override { cuda::take_drafts(queue_, args); }
+  void accept(const AcceptArgs& args) override { cuda::accept(queue_, args); }
+  void look_up(const LookUpArgs& args) override { cuda::look_up(queue_, args); }
+  void shift_rows(const ShiftRowsArgs& args) override { cuda::shift_rows(queue_, args); }
+  void block_conv(const BlockConvArgs& args) override { cuda::block_conv(queue_, args); }
+  void spread_logits(const SpreadLogitsArgs& args) override { cuda::spread_logits(queue_, args); }
+  void select_drafts(const SelectDraftsArgs& args) override { cuda::select_drafts(queue_, args); }
   void norm_linear(const NormLinearArgs& args) override { cuda::norm_linear(queue_, args); }
   void mlp(const MlpArgs& args) override { cuda::mlp(queue_, args); }
   void moe(const MoeArgs& args) override { cuda::moe(queue_, args); }

@@ -23,4 +23,13 @@ void sample(Queue& queue, const SampleArgs& args);
 void filter(Queue& queue, const FilterArgs& args);
 void score(Queue& queue, const ScoreArgs& args);
 
+void begin_drafts(Queue& queue, const BeginDraftsArgs& args);
+void take_drafts(Queue& queue, const TakeDraftsArgs& args);
+void accept(Queue& queue, const AcceptArgs& args);
+void look_up(Queue& queue, const LookUpArgs& args);
+void shift_rows(Queue& queue, const ShiftRowsArgs& args);
+void block_conv(Queue& queue, const BlockConvArgs& args);
+void spread_logits(Queue& queue, const SpreadLogitsArgs& args);
+void select_drafts(Queue& queue, const SelectDraftsArgs& args);
+
 }  // namespace plait::cuda

@@ -53,7 +53,7 @@ struct GatherParams {
 __global__ void gather_kernel(GatherParams p) {
   allow_next();
   wait_for_previous();
-  const uint16_t* from = p.x + p.rows[blockIdx.x] * p.stride;
+  const uint16_t* from = p.x + (p.rows != nullptr ? p.rows[blockIdx.x] : blockIdx.x) * p.stride;
   for (int col = 8 * threadIdx.x; col < p.out.width; col += 8 * kThreads) {
     p.out.store(col, *reinterpret_cast<const uint4*>(from + col));
   }

@@ -54,30 +54,37 @@ __device__ int sum_before(int value, int& total) {
   return before + through - value;
 }
 
-__device__ void fill_seqs(const StepParams& p) {
+// Returns the rows of all sequences.
+__device__ int fill_seqs(const StepParams& p) {
   int rows = 0;
   int samples = 0;
   for (int first = 0; first < p.shape.seqs; first += kThreads) {
     const int seq = first + threadIdx.x;
     const bool present = seq < p.shape.seqs;
-    const bool real = seq < p.header->entry_count;
-    const StepEntry entry =
-        real ? p.header->entries()[seq] : StepEntry{kPaddingSlot, 0, present, present};
-    const int start = entry.start == kAfterLastStep ? p.slots.lengths[entry.slot] : entry.start;
+    const StepEntry entry = seq < p.header->entry_count
+                                ? p.header->entries()[seq]
+                                : StepEntry{kPaddingSlot, 0, present, present};
     const int row = sum_before(entry.rows, rows);
     const int sample = sum_before(entry.sampled, samples);
-    if (present) p.seqs[seq] = {entry.slot, start, row, entry.rows};
-    if (entry.sampled != 0) p.sample_rows[sample] = row + entry.rows - 1;
-    if (real) p.slots.lengths[entry.slot] = start + entry.rows;
+    if (present) p.seqs[seq] = entry.begin(p.slots, row);
+    for (int i = 0; i < entry.sampled; ++i) {
+      p.sample_rows[sample + i] = row + entry.rows - entry.sampled + i;
+    }
   }
+  return rows;
 }
 
 __global__ void __launch_bounds__(kThreads)
     begin_step_kernel(const __grid_constant__ StepParams p) {
   apply_patches(p);
-  fill_seqs(p);
+  const int owned_rows = fill_seqs(p);
   __syncthreads();
   for (int row = threadIdx.x; row < p.shape.rows; row += kThreads) {
+    if (row >= owned_rows) {
+      p.rows[row] = {kPaddingSlot, 0, 0, 0};
+      p.sample_rows[row] = row;
+      continue;
+    }
     const int index =
         p.shape.rows == p.shape.seqs
             ? row

@@ -83,8 +83,10 @@ Vector attend(const AttentionArgs& args, int row, int head) {
   const Vector input = read_row(args.q.col_range(head * width, width), row);
   const Vector q = positioned(slice(input, 0, dim), args.q_norm, args.rope, info.position);
 
-  Vector scores(info.position + 1);
-  for (int position = 0; position <= info.position; ++position) {
+  const int first = args.mask.first_seen(info.position);
+  const int last = args.mask.last_seen(info, args.batch->seqs);
+  Vector scores(last + 1, -INFINITY);
+  for (int position = first; position <= last; ++position) {
     const Entry k(args, info.slot, position, kv_head, Entry::kKey);
     double sum = 0;
     for (int i = 0; i < dim; ++i) sum += q[i] * k[i];
@@ -93,7 +95,7 @@ Vector attend(const AttentionArgs& args, int row, int head) {
   const double best = std::ranges::max(scores);
   double total = 0;
   Vector o(dim);
-  for (int position = 0; position <= info.position; ++position) {
+  for (int position = first; position <= last; ++position) {
     const Entry v(args, info.slot, position, kv_head, Entry::kValue);
     const double weight = std::exp(scores[position] - best);
     total += weight;
@@ -109,6 +111,7 @@ void attention_for_rows(const AttentionArgs& args, std::span<const int> rows) {
   const int heads = args.shape.heads;
   const int dim = args.shape.head_dim;
   for_each_index(args.batch->shape.rows, [&](int row) { store(args, row); });
+  if (args.q.empty()) return;
   for_each_index(static_cast<int>(rows.size()) * heads, [&](int index) {
     const int row = rows[index / heads];
     const int head = index % heads;

@@ -4,12 +4,13 @@
 
 #include "backends/reference/matrix.h"
 #include "backends/reference/ops.h"
+#include "ops/host_backend.h"
 #include "ops/host_device.h"
 
 namespace plait::reference {
 namespace {
 
-class ReferenceBackend final : public Backend {
+class ReferenceBackend final : public HostBackend {
  public:
   std::string_view name() const override { return "reference"; }
   Device& device() override { return *device_; }
@@ -27,7 +28,6 @@ class ReferenceBackend final : public Backend {
     return static_cast<double>(std::span(words).size_bytes()) / end->seconds_since(*start);
   }
 
-  void begin_step(const BeginStepArgs& args) override { run(begin_step_on_host, args); }
   void embed(const EmbedArgs& args) override { run(reference::embed, args); }
   void gather_rows(const GatherRowsArgs& args) override { run(reference::gather_rows, args); }
   void rms_norm(const RmsNormArgs& args) override { run(reference::rms_norm, args); }

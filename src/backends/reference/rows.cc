@@ -12,7 +12,7 @@ void embed(const EmbedArgs& args) {
 
 void gather_rows(const GatherRowsArgs& args) {
   for (int row = 0; row < args.out.rows; ++row) {
-    write_row(args.out, row, read_row(args.x, args.rows[row]));
+    write_row(args.out, row, read_row(args.x, args.rows != nullptr ? args.rows[row] : row));
   }
 }
 

@@ -17,24 +17,11 @@ struct NetworkRows {
   }
 };
 
-struct Networks {
-  Matrix gate_up;
-  Matrix down;
-
-  ExpertBank bank() const { return {&gate_up, &down}; }
-};
-
 Networks load_networks(ModelBuilder& builder, const NetworkRows& rows, double share_read) {
   const auto count = static_cast<int>(rows.down.size());
   return {builder.matrix(rows.gate_up, {.gated = true, .count = count, .share_read = share_read}),
           builder.matrix(rows.down,
                          {.adds_to_residual = true, .count = count, .share_read = share_read})};
-}
-
-Networks load_dense(ModelBuilder& builder, const std::string& module, int width) {
-  NetworkRows rows;
-  rows.add(builder, module, width);
-  return load_networks(builder, rows, 1);
 }
 
 // A layer's experts are stored either as two stacks or one by one.
@@ -67,7 +54,7 @@ Matrix load_router(ModelBuilder& builder, const std::string& module) {
 class MlpLayer : public Layer {
  public:
   MlpLayer(ModelBuilder& builder, const std::string& module, Norm norm)
-      : norm_(norm), network_(load_dense(builder, module, builder.config().mlp_width)) {}
+      : norm_(norm), network_(load_network(builder, module, builder.config().mlp_width)) {}
 
   void forward(const Pass& pass, Tensor x) const override {
     pass.backend.mlp({.x = x, .norm = norm_, .gate_up = &network_.gate_up, .down = &network_.down});
@@ -87,7 +74,7 @@ class MoeLayer : public Layer {
         routed_(load_experts(builder, module + ".experts")) {
     if (routing_.shared) {
       shared_ =
-          load_dense(builder, module + ".shared_expert", builder.config().shared_expert_width);
+          load_network(builder, module + ".shared_expert", builder.config().shared_expert_width);
     }
   }
 
@@ -111,6 +98,12 @@ class MoeLayer : public Layer {
 };
 
 }  // namespace
+
+Networks load_network(ModelBuilder& builder, const std::string& module, int width) {
+  NetworkRows rows;
+  rows.add(builder, module, width);
+  return load_networks(builder, rows, 1);
+}
 
 std::unique_ptr<Layer> make_mlp(ModelBuilder& builder, const std::string& module, Norm norm) {
   return std::make_unique<MlpLayer>(builder, module, norm);

@@ -5,16 +5,9 @@
 #include <string>
 
 #include "models/builder.h"
-#include "ops/backend.h"
+#include "models/pass.h"
 
 namespace plait {
-
-// One forward pass over one batch.
-struct Pass {
-  Backend& backend;
-  const Batch& batch;
-  const StateLayout& state;
-};
 
 // x += f(norm(x)): a mixer or a feed-forward network.
 class Layer {
@@ -22,6 +15,16 @@ class Layer {
   virtual ~Layer() = default;
   virtual void forward(const Pass& pass, Tensor x) const = 0;
 };
+
+// One or more gated feed-forward networks.
+struct Networks {
+  Matrix gate_up;
+  Matrix down;
+
+  ExpertBank bank() const { return {&gate_up, &down}; }
+};
+
+Networks load_network(ModelBuilder& builder, const std::string& module, int width);
 
 // `module` is the name that its tensors start with, such as "model.layers.0.mlp".
 std::unique_ptr<Layer> make_attention(ModelBuilder& builder, const std::string& module, Norm norm,

@@ -51,16 +51,19 @@ InputProjection::InputProjection(ModelBuilder& builder, Norm norm,
   }
 }
 
-std::array<Tensor, InputProjection::kMaxOutputs> InputProjection::apply(Backend& backend,
-                                                                        Scratch::Scope& scope,
-                                                                        Tensor x) const {
+std::array<Tensor, InputProjection::kMaxOutputs> InputProjection::apply(
+    Backend& backend, Scratch::Scope& scope, Tensor x, std::optional<Norm> norm) const {
   std::array<Projection, kMaxOutputs> projections;
   for (size_t i = 0; i < matrices_.size(); ++i) {
     const auto& [weight, bias] = matrices_[i];
     projections[i] = {&weight, bias, scope.take(x.rows, weight.shape.rows)};
   }
-  backend.norm_linear(
-      {.x = x, .norm = norm_, .projections = {projections.data(), matrices_.size()}});
+  const std::span used(projections.data(), matrices_.size());
+  if (norm) {
+    backend.norm_linear({.x = x, .norm = *norm, .projections = used});
+  } else {
+    for (const Projection& projection : used) backend.linear({.x = x, .projection = projection});
+  }
 
   std::array<Tensor, kMaxOutputs> outputs;
   for (size_t i = 0; i < places_.size(); ++i) {
@@ -77,6 +80,10 @@ OutputProjection::OutputProjection(ModelBuilder& builder, const std::string& mod
 
 void OutputProjection::add(Backend& backend, Tensor x, Tensor residual) const {
   backend.linear({.x = x, .projection = {&weight_, bias_, residual}, .accumulate = true});
+}
+
+void OutputProjection::write(Backend& backend, Tensor x, Tensor out) const {
+  backend.linear({.x = x, .projection = {&weight_, bias_, out}});
 }
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -25,7 +26,12 @@ class InputProjection {
   InputProjection(ModelBuilder& builder, Norm norm, std::span<const ProjectionSource> sources);
 
   // A result for each source, in order, in memory taken from `scope`.
-  std::array<Tensor, kMaxOutputs> apply(Backend& backend, Scratch::Scope& scope, Tensor x) const;
+  std::array<Tensor, kMaxOutputs> apply(Backend& backend, Scratch::Scope& scope, Tensor x) const {
+    return apply(backend, scope, x, norm_);
+  }
+  // With another norm, or with none.
+  std::array<Tensor, kMaxOutputs> apply(Backend& backend, Scratch::Scope& scope, Tensor x,
+                                        std::optional<Norm> norm) const;
 
  private:
   struct Merged {
@@ -50,6 +56,8 @@ class OutputProjection {
 
   int cols() const { return weight_.shape.cols; }
   void add(Backend& backend, Tensor x, Tensor residual) const;
+  // Without the residual.
+  void write(Backend& backend, Tensor x, Tensor out) const;
 
  private:
   Matrix weight_;

@@ -15,7 +15,8 @@ struct Setup {
   bool norms = true;
   float magnitude = 1;
   int judge_every = 5;
-  bool scales = false;  // Of an FP8 cache.
+  bool scales = false;                // Of an FP8 cache.
+  std::optional<AttentionMask> mask;  // Then prompts only store, and their outputs are zeros.
 };
 
 Mixer::Call load(Rig& rig, const Setup& setup) {
@@ -39,7 +40,7 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
     for (size_t i = 0; i < scales.size(); ++i) scales[i] = kScales[(i + dim / 64) % kScales.size()];
     fixed.cache_scales = rig.constant(scales);
   }
-  return [&rig, fixed](const Mixer::Step& step) {
+  return [&rig, fixed, mask = setup.mask](const Mixer::Step& step) {
     const int kv_cols = fixed.shape.kv_heads * fixed.shape.head_dim;
     const int q_cols = step.x.cols - 2 * kv_cols;
     AttentionArgs args = fixed;
@@ -49,6 +50,13 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
     args.v = step.x.col_range(q_cols + kv_cols, kv_cols);
     args.cache = step.stage.layout().paged(1);
     args.out = step.out;
+    args.mask = mask.value_or(AttentionMask{});
+    if (mask && !args.batch->prompts.empty()) {
+      args.q = args.out = {};
+      for (int row = 0; row < step.out.rows && !rig.backend().scratch().measuring(); ++row) {
+        rig.device().fill(step.out.row<void>(row), 0, step.out.cols * sizeof(uint16_t));
+      }
+    }
     if (rig.backend().name() != "reference") {
       rig.backend().attention(args);
     } else if (!rig.backend().scratch().measuring()) {
@@ -86,7 +94,30 @@ Scenario long_prompts() {
           {{.name = "together", .chunk = 4096}, {.name = "alone", .concurrency = 1}}};
 }
 
+// All prompts come in the first step.
+Scenario drafting(bool whole_blocks) {
+  Scenario scenario{{{1, 9}, {60, 16}, {127, 8}, {700, 12}},
+                    {{.name = "in blocks", .replay = Schedule::kAll}}};
+  if (!whole_blocks) scenario.schedules.push_back({.name = "a row at a time", .padded = true});
+  return scenario;
+}
+
 const Case kCases[] = {
+    attention("drafts_3", {.shape = {8, 2, 256, true}, .rope_pairs = 32}, speculating(3)),
+    attention("fp8_drafts_7", {.shape = {4, 2, 64, false, kFp8}, .rope_pairs = 32, .scales = true},
+              speculating(7)),
+    attention("mask_first", {.shape = {8, 1, 256, true}, .rope_pairs = 32, .mask = {{.first = 1}}},
+              drafting(false)),
+    attention("mask_window", {.shape = {8, 2, 128}, .rope_pairs = 64, .mask = {{.window = 70}}},
+              drafting(false)),
+    attention("mask_whole_block",
+              {.shape = {4, 2, 64}, .rope_pairs = 32, .mask = {{.whole_block = true}}},
+              drafting(true)),
+    attention(
+        "mask_window_whole_block",
+        {.shape = {8, 2, 128}, .rope_pairs = 64, .mask = {{.window = 400, .whole_block = true}}},
+        drafting(true)),
+
     attention("dim64_group1", {.shape = {2, 2, 64}, .rope_pairs = 32, .judge_every = 1}),
     attention("dim64_group3_no_norms", {.shape = {9, 3, 64}, .rope_pairs = 32, .norms = false}),
     attention("dim64_group2_gated_partial_rope", {.shape = {4, 2, 64, true}, .rope_pairs = 8}),

@@ -52,8 +52,9 @@ int roundings(const Scenario& scenario) {
 }
 
 Case delta(const char* name, const GatedDeltaShape& shape, const Scenario& scenario = page_edges(),
-           const Tolerance& tolerance = kChunkedDelta) {
-  return {"gated_delta", name, [=](Rig& rig) {
+           const Tolerance& tolerance = kChunkedDelta, Case::Judge judge = Case::kReference) {
+  return {"gated_delta", name,
+          [=](Rig& rig) {
             // Another layer comes first, and a block holds two matrices and a half.
             StateDecl other_matrices = shape.matrices();
             other_matrices.units = 1;
@@ -69,7 +70,8 @@ Case delta(const char* name, const GatedDeltaShape& shape, const Scenario& scena
                  .tolerance = tolerance + state_rounding(shape.state_dtype, roundings(scenario)),
                  .load = [&](Rig& on) { return load(on, shape); }},
                 scenario);
-          }};
+          },
+          judge};
 }
 
 // Prompts of zeros leave the state exact, so the recurrence can be held to FP32's accuracy.
@@ -115,6 +117,16 @@ const Case kCases[] = {
     delta("bf16_context_2100", {1, 3, 64, 64, DType::kBF16}, long_context(2100)),
     delta("large_f16_crowd", {4, 8, 128, 128, DType::kF16}, crowd()),
 
+    delta("drafts_3", {2, 4, 128, 128, DType::kF32, 3}, speculating(3)),
+    delta("drafts_4_key64", {2, 6, 64, 64, DType::kF32, 4}, speculating(4)),
+    delta("drafts_15", {1, 3, 64, 128, DType::kF32, 15}, speculating(15)),
+    // The reference runs this one too, since it has a log of its own.
+    delta("bf16_drafts_7", {1, 2, 64, 64, DType::kBF16, 7}, speculating(7), kChunkedDelta,
+          Case::kKnownAnswer),
+    delta("f16_drafts_12", {1, 3, 128, 64, DType::kF16, 12}, speculating(12)),
+    delta("replays_with_room_for_drafts", {2, 4, 64, 64, DType::kF32, 3}),
+
+    delta("snapshots_with_room_for_drafts", {2, 4, 64, 64, DType::kF32, 7}, snapshots()),
     delta("snapshots", {2, 4, 128, 128}, snapshots()),
     delta("bf16_snapshots", {2, 6, 64, 128, DType::kBF16}, snapshots()),
     delta("f16_snapshots", {3, 3, 128, 64, DType::kF16}, snapshots()),

@@ -33,7 +33,13 @@ std::vector<Grid> run_steps(Rig& rig, int seqs) {
       tables.push_back(rig.download(table, DType::kI32, rows, cols));
     };
     add(batch.rows, batch.shape.rows + 1, 4);
-    add(batch.seqs, batch.shape.seqs + 1, 4);
+    // Without the padding of its type.
+    Grid seqs = rig.download(batch.seqs, DType::kI32, batch.shape.seqs + 1, sizeof(SeqInfo) / 4);
+    for (int row = 0; row < seqs.rows(); ++row) {
+      for (int col = offsetof(SeqInfo, recalled) / 4 + 1; col < seqs.cols(); ++col)
+        seqs.set(row, col, 0);
+    }
+    tables.push_back(seqs);
     add(batch.sample_rows, batch.shape.samples + 1, 1);
     add(batch.slots.lengths, size.slots, 1);
     add(batch.slots.tokens, size.slots, size.max_tokens);

@@ -97,8 +97,11 @@ void attention(Queue& queue, const AttentionArgs& args) {
                             .gated = args.shape.gated,
                             .scale_log2 = args.scale * std::numbers::log2e_v<float>,
                             .fp8 = fp8,
-                            .cache_scales = fp8 ? args.cache_scales : nullptr};
+                            .cache_scales = fp8 ? args.cache_scales : nullptr,
+                            .mask = args.mask};
+  PLAIT_CHECK(!fp8 || args.mask.first + args.mask.window == 0);
   attn::store_rows(queue, params);
+  if (args.q.empty()) return;
   attn::attend_generating(queue, params);
   if (batch.prompts.empty()) return;
   auto scratch = queue.scratch().scope();

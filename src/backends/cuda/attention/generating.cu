@@ -32,9 +32,10 @@ struct alignas(128) Shared {
   uint64_t arrived[2][2];  // Barriers of bulk copies: keys then values, by stage.
 };
 
-// Fetches the tokens before `own`, the row's own, which the block makes itself. Zeroes those after.
+// Fetches the tokens up to `last`, but for that one if the block makes it. Zeroes those after.
 template <typename Layout>
-__device__ void copy_tile(std::byte* to, const std::byte* from, int own) {
+__device__ void copy_tile(std::byte* to, const std::byte* from, int last, bool makes_last) {
+  const int own = makes_last ? last : -1;
   constexpr int kRounds = Layout::kBytes / kPieceBytes / kThreads;
   const uint32_t address = shared_address(to) + threadIdx.x * kPieceBytes;
   from += threadIdx.x * kPieceBytes;
@@ -42,7 +43,7 @@ __device__ void copy_tile(std::byte* to, const std::byte* from, int own) {
   for (int i = 0; i < kRounds; ++i) {
     const int token = Layout::row_of(threadIdx.x) + Layout::row_of(i * kThreads);
     const int offset = i * kThreads * kPieceBytes;
-    if (token != own) copy_async(address + offset, from + offset, token < own);
+    if (token != own) copy_async(address + offset, from + offset, token <= last);
   }
 }
 
@@ -69,7 +70,7 @@ class Walker {
       fetches = share.holds(ahead);
       if (fetches) next_page = look_up(ahead);
     }
-    if (p_.op.replays()) wait_for_previous();
+    if (p_.op.stores_first()) wait_for_previous();
     start_tile(kKeys, page, here);
     start_tile(kValues, page, here);
     if constexpr (kStages == 2) {
@@ -94,7 +95,7 @@ class Walker {
       if (kStages == 2 && fetches) page_ahead = look_up(ahead);
 
       wait_for_tile(kKeys, fetches && here.ends_unit());
-      const float2 scores = score(own_token(here));
+      const float2 scores = score(first_token(here), last_token(here));
       __syncthreads();
       start_tile(kKeys, page_ahead, ahead, fetches);
 
@@ -144,7 +145,7 @@ class Walker {
   __device__ static int first_output() { return value_dim(warp() * kWarpPieces, lane() % 4); }
 
   __device__ std::byte* page_of(const Cursor& at) const {
-    return Layout::keys(p_.op, shared_.list.slots[at.row], at.page, p_.kv_head(at.unit));
+    return Layout::keys(p_.op, shared_.list.slots[at.row], page_index(at), p_.kv_head(at.unit));
   }
 
   // page_of, for pages in their order. Any load returns after the copies that were started before
@@ -161,9 +162,16 @@ class Walker {
            p_.op.cache.offset_bytes + kv_head_ * 2 * Layout::kBytes;
   }
 
-  // Past the page's end in all but the unit's last page.
-  __device__ int own_token(const Cursor& at) const {
-    return shared_.list.positions[at.row] - at.page * kPageTokens;
+  // An FP8 cache has no masks.
+  __device__ int page_index(const Cursor& at) const {
+    return kFp8 ? at.page : shared_.list.sights[at.row].first_page() + at.page;
+  }
+  // Of those that the row sees, counted from this page's start. They may lie outside it.
+  __device__ int first_token(const Cursor& at) const {
+    return kFp8 ? 0 : shared_.list.sights[at.row].first - page_index(at) * kPageTokens;
+  }
+  __device__ int last_token(const Cursor& at) const {
+    return shared_.list.sights[at.row].last - page_index(at) * kPageTokens;
   }
 
   __device__ int stage() const { return turn_ % kStages; }
@@ -196,7 +204,7 @@ class Walker {
       if (bulk) bulk_load(shared_address(to), from, Layout::kBytes, barrier(part));
     }
 #endif
-    if (wanted && !bulk) copy_tile<Layout>(to, from, own_token(at));
+    if (wanted && !bulk) copy_tile<Layout>(to, from, last_token(at), !p_.op.stores_first());
     commit_copies();
   }
 
@@ -211,17 +219,18 @@ class Walker {
   }
 
   // Reads what this page needs of q, k and v, with all loads in flight together. Each warp prepares
-  // one query head; in a unit's last page, one also makes the row's key and another its value.
+  // one query head; in a unit's last page, one may make the row's key and another its value.
   __device__ void read_row(const Cursor& at, std::byte* page, bool enters_unit, bool folds) {
     const Params& op = p_.op;
     const int row = p_.first_row + at.row;
     const int kv_offset = p_.kv_head(at.unit) * kDim;
     const int head = p_.head(at.unit, warp());
     const int gate_head = p_.head(at.unit, head_index());
-    const bool makes_key = at.ends_unit() && warp() == 0;
-    const bool makes_value = at.ends_unit() && warp() == 1;
+    const bool makes = at.ends_unit() && !op.stores_first();
+    const bool makes_key = makes && warp() == 0;
+    const bool makes_value = makes && warp() == 1;
     const bool leads = lane() < Lane::kLanes;
-    const int token = own_token(at);
+    const int token = last_token(at);
     const Lane head_lane(op.rope, lane());
     const auto q_weights = head_lane.weights(op.q_norm);
     const auto k_weights = head_lane.weights(makes_key ? op.k_norm : Norm{});
@@ -229,7 +238,7 @@ class Walker {
     const uint16_t* query_source = query_head<kDim>(op, row, head);
     const uint16_t* own_source = (makes_key ? op.k[row] : op.v[row]) + kv_offset;
     const uint16_t* gate_source = query_head<kDim>(op, row, gate_head) + kDim + first_output();
-    const bool stores = !op.replays() && at.unit % p_.units_per_kv_head == 0;
+    const bool stores = at.unit % p_.units_per_kv_head == 0;
     if constexpr (kFp8) {
       key_scale_ = op.key_scale(p_.kv_head(at.unit));
       value_scale_ = op.value_scale(p_.kv_head(at.unit));
@@ -265,7 +274,7 @@ class Walker {
   }
 
   // This lane's two scores. Publishes the warp's greatest for each head.
-  __device__ float2 score(int own) {
+  __device__ float2 score(int first, int last) {
     constexpr int kChains = 4;  // Independent sums hide the latency of an mma.
     float sums[kChains][4] = {};
     const uint32_t group = shared_address(keys()) + warp() * Layout::kGroupBytes;
@@ -294,7 +303,8 @@ class Walker {
       const float sum = (sums[0][i] + sums[1][odd]) + (sums[2][i] + sums[3][odd]);
       const int token = warp() * kWarpTokens + lane() % 4 * 2 + i;
       constexpr float kRest = kFp8 ? 1 << (kShortfall - Format::kQueryGain) : 1;
-      return token <= own ? sum * kRest * (p_.op.scale_log2 * key_scale_) : minus_infinity();
+      return token >= first && token <= last ? sum * kRest * (p_.op.scale_log2 * key_scale_)
+                                             : minus_infinity();
     };
     const float2 scores = {masked(0), masked(1)};
     const float greatest = lane_max<4>(fmaxf(scores.x, scores.y));
@@ -406,9 +416,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void attend_generating(Queue& queue, const Params& params) {
   const int dim = params.head_dim;
-  // Small heads need more blocks to keep as many bytes in flight.
-  const int shares = queue.sm_count() * (dim == 256 ? 1 : 2);
-  const size_t partials = static_cast<size_t>(shares) * kMaxSegments * kUnitHeads;
+  // Small heads need more blocks to keep as many bytes in flight. So do drafts, whose pages come
+  // from L2.
+  const int most_shares = 2 * queue.sm_count();
+  const bool few = dim == 256 && (params.fp8 || params.step.draft_rows == 0);
+  const int shares = few ? queue.sm_count() : most_shares;
+  const size_t partials = static_cast<size_t>(most_shares) * kMaxSegments * kUnitHeads;
   auto scratch = queue.scratch().scope();
   GeneratingParams p{.op = params,
                      .units_per_kv_head = ceil_div(params.group, kUnitHeads),

@@ -42,16 +42,21 @@ struct Params {
   const float* cache_scales;
   // With an FP8 cache, what the prompt kernels read in its place: the pages of each prompt in turn.
   std::byte* widened;
+  AttentionMask mask;
 
   PLAIT_HOST_DEVICE float key_scale(int kv_head) const {
     return cache_scales == nullptr ? 1.0F : cache_scales[kv_head];
   }
   PLAIT_HOST_DEVICE float value_scale(int kv_head) const { return key_scale(kv_heads + kv_head); }
 
-  // A row that replays needs the keys of the rows before it, so they are all stored up front.
-  // Otherwise each generating row stores its own.
-  PLAIT_HOST_DEVICE bool replays() const { return step.generating_rows > step.generating_seqs; }
-  PLAIT_HOST_DEVICE int first_stored_row() const { return replays() ? 0 : step.generating_rows; }
+  // A row that follows another of its sequence needs that one's key, so they are all stored up
+  // front. Otherwise each generating row stores its own as it attends.
+  PLAIT_HOST_DEVICE bool stores_first() const {
+    return step.generating_rows > step.generating_seqs || q.data == nullptr;
+  }
+  PLAIT_HOST_DEVICE int first_stored_row() const {
+    return stores_first() ? 0 : step.generating_rows;
+  }
 };
 
 // The pages that a prompt's rows attend to.

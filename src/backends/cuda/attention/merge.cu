@@ -26,11 +26,11 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int i = 0; i < kLaunchRows / kWarpSize; ++i) {
     const int other = i * kWarpSize + lane;
-    const int pages = other < p.rows ? page_count(p.op.rows[p.first_row + other]) : 0;
+    const int pages = other < p.rows ? Sight::of(p.op, p.op.rows[p.first_row + other]).pages() : 0;
     pages_in_all += pages;
     if (other < blockIdx.z) pages_before += pages;
   }
-  const Segments segments(page_count(p.op.rows[row]));
+  const Segments segments(Sight::of(p.op, p.op.rows[row]).pages());
   const int start =
       __reduce_add_sync(kAllLanes, pages_before) * p.units_per_row() + unit * segments.pages;
   const int share_pages =

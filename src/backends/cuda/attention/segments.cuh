@@ -30,9 +30,19 @@ struct Segments {
   __device__ int before(int page) const { return ceil_div(min(page, pages), pages_each); }
 };
 
-__device__ __forceinline__ int page_count(const RowInfo& row) {
-  return row.slot == kPaddingSlot ? 0 : row.position / kPageTokens + 1;
-}
+// The positions that a row sees. Its pages are numbered from the one that holds the first.
+struct Sight {
+  int first;
+  int last;
+
+  __device__ static Sight of(const Params& p, const RowInfo& row) {
+    if (row.slot == kPaddingSlot) return {0, -1};
+    return {p.mask.first_seen(row.position), p.mask.last_seen(row, p.seqs)};
+  }
+  __device__ int first_page() const { return first >> 6; }
+  __device__ int pages() const { return (last >> 6) + 1 - first_page(); }
+  static_assert(kPageTokens == 1 << 6);
+};
 
 struct GeneratingParams {
   Params op;

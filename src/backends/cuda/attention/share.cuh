@@ -11,6 +11,7 @@ struct RowList {
   alignas(16) int warp_pages[kLaunchRows / kWarpSize];
   int slots[kLaunchRows];
   int positions[kLaunchRows];
+  Sight sights[kLaunchRows];
   int starts[kLaunchRows + 1];  // In the list of pages.
 };
 
@@ -38,7 +39,8 @@ class Share {
     const int row = threadIdx.x;
     const int lane = row % kWarpSize;
     const RowInfo info = row < p.rows ? p.op.rows[p.first_row + row] : RowInfo{kPaddingSlot};
-    int end = page_count(info) * units_per_row_;
+    const Sight sight = Sight::of(p.op, info);
+    int end = sight.pages() * units_per_row_;
 #pragma unroll
     for (int step = 1; step < kWarpSize; step *= 2) {
       const int earlier = __shfl_up_sync(kAllLanes, end, step);
@@ -54,6 +56,7 @@ class Share {
     }
     list.slots[row] = info.slot;
     list.positions[row] = info.position;
+    list.sights[row] = sight;
     list.starts[row + 1] = end;
     if (row == 0) list.starts[0] = 0;
 
@@ -101,7 +104,7 @@ class Share {
 
  private:
   __device__ void enter_row(Cursor& cursor) const {
-    cursor.segments = Segments(list_.positions[cursor.row] / kPageTokens + 1);
+    cursor.segments = Segments(list_.sights[cursor.row].pages());
   }
 
   __device__ void next_unit(Cursor& cursor) const {

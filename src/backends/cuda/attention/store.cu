@@ -1,4 +1,4 @@
-// Writes the keys and values of prompt rows and replayed rows to their pages.
+// Writes the keys and values of rows that do not store their own to their pages.
 // Work      kDim / 8 lanes for each (row, KV head).
 // Roofline  Each byte is read once and written once.
 #include "backends/cuda/attention/fp8.cuh"
@@ -21,7 +21,9 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
 
   const RowInfo info = p.rows[row];
   const SeqInfo seq = p.seqs[info.seq];
-  std::byte* keys = Format::Layout::keys(p, info.slot, info.position / kPageTokens, kv_head);
+  const bool padding = info.slot == kPaddingSlot;
+  std::byte* keys =
+      Format::Layout::keys(p, padding ? 0 : info.slot, info.position / kPageTokens, kv_head);
   std::byte* values = keys + Format::Layout::kBytes;
   const Lane lane(p.rope, piece);
   const auto weights = lane.weights(p.k_norm);
@@ -32,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   wait_for_previous();
   const uint4 value = Format::gather_value(p.v[row] + kv_head * kDim, piece);
   const uint4 key = Lane::prepare(lane.load(p.k[row] + kv_head * kDim), weights, rotation);
-  if (wanted_row != row) return;
+  if (wanted_row != row || padding) return;
   const int token = info.position % kPageTokens;
   Format::store_key(keys, token, lane, Format::encode(key, key_scale));
   Format::store_value(values, token, piece, Format::encode(value, value_scale));

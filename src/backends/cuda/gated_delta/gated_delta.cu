@@ -26,11 +26,13 @@ __global__ void __launch_bounds__(kWindowThreads) save_windows_kernel(const Wind
   const SeqInfo seq = p.layer.seqs[index];
   const int channel = blockIdx.y * kWindowChannels + 8 * threadIdx.x;
   wait_for_previous();
-  if ((index < p.generating_seqs && seq.rows == 1) || channel >= p.layer.shape.channels()) return;
+  if ((index < p.generating_seqs && p.layer.window_has_room(seq)) ||
+      channel >= p.layer.shape.channels())
+    return;
 
   const delta::Rows window = p.layer.window(seq.slot);
   for (int row = max(seq.rows - (kConvTaps - 1), 0); row < seq.rows; ++row) {
-    *reinterpret_cast<uint4*>(window[delta::window_entry(seq.start + row)] + channel) =
+    *reinterpret_cast<uint4*>(window[p.layer.window_entry(seq.start + row)] + channel) =
         *reinterpret_cast<const uint4*>(p.layer.qkv[seq.first_row + row] + channel);
   }
 }
@@ -73,12 +75,12 @@ void gated_delta(Queue& queue, const GatedDeltaArgs& args) {
                     .slots = batch.slots,
                     .conv_window = args.conv_window,
                     .matrices = args.matrices,
-                    .heads_per_key = args.shape.value_heads / args.shape.key_heads};
-  delta::run_recurrence(queue, layer, step.generating_seqs);
+                    .heads_per_key = args.shape.value_heads / args.shape.key_heads,
+                    .window_entries = args.shape.window_entries()};
+  delta::run_recurrence(queue, layer, step);
   delta::run_prompts(queue, layer, batch);
 
-  const bool replays = step.generating_rows > step.generating_seqs;
-  const int first_seq = replays ? 0 : step.generating_seqs;
+  const int first_seq = step.replays() ? 0 : step.generating_seqs;
   const dim3 grid(step.seqs - first_seq, ceil_div(args.shape.channels(), kWindowChannels));
   queue.launch(save_windows_kernel, {.grid = grid, .threads = kWindowThreads},
                WindowParams{layer, first_seq, step.generating_seqs});

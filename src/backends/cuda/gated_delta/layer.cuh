@@ -1,12 +1,13 @@
 // What the Gated DeltaNet kernels share: their arguments, and the layout of a sequence's state.
 //
-// The conv window is [kConvTaps, channels], with position p at p % kConvTaps.
+// The conv window is [entries, channels], with position p at p % entries.
 //
 // A value head's unit holds Sᵀ as tensor cores accumulate it, which suits the recurrence too: warp
 // w of 2 · value_dim threads has value columns 16w to 16w + 15, and a thread has two of them, for a
 // quarter of the keys. A log follows. Generation stores the matrix only at multiples of the log's
 // period, and in between records each position's update, to be applied again by the next step. The
-// bits are those of writing every time, for little more than half of the memory traffic.
+// bits are those of writing every time, for little more than half of the memory traffic. Drafts
+// only lengthen the log: the matrix never passes a position that is not settled.
 //
 // A 16-bit matrix is rounded wherever it might be stored, whether it is or not: after each chunk of
 // a prompt, and at those multiples. The log stays FP32.
@@ -45,6 +46,13 @@ struct Layer {
   FixedState conv_window;
   FixedState matrices;
   int heads_per_key;
+  int window_entries;  // A power of two.
+
+  __device__ int window_entry(int position) const { return position & (window_entries - 1); }
+  // Otherwise its rows would overwrite entries that other blocks have yet to read.
+  __device__ bool window_has_room(const SeqInfo& seq) const {
+    return seq.rows + kConvTaps - 1 <= window_entries;
+  }
 
   __device__ Rows window(int slot) const {
     return {reinterpret_cast<uint16_t*>(slots.unit(conv_window, slot, 0)), shape.channels()};
@@ -57,8 +65,6 @@ struct Layer {
     return k_channel(shape.key_heads) + head * shape.value_dim;
   }
 };
-
-__device__ __forceinline__ int window_entry(int position) { return position & (kConvTaps - 1); }
 
 // S ← decay·S + k·uᵀ
 template <int kKeyDim, int kValueDim>
@@ -96,7 +102,7 @@ struct HeadState {
   using Piece = std::conditional_t<kNarrow, uint4, float4>;
 
   Piece matrix[kThreads / kWarpSize][kPieces][kWarpSize];
-  Update<kKeyDim, kValueDim> log[kDeltaLogEntries];
+  Update<kKeyDim, kValueDim> log[kDeltaLogEntries];  // And one for each draft.
 
   __device__ Piece* own(int piece) {
     return &matrix[threadIdx.x / kWarpSize][piece][threadIdx.x % kWarpSize];
@@ -178,9 +184,8 @@ void with_dims(const GatedDeltaShape& shape, const Body& body) {
   return with_key(std::integral_constant<int, 128>{});
 }
 
-// The first `seqs` sequences, a row at a time. Of the conv windows it writes only those of one-row
-// sequences: more rows would overwrite entries that other blocks have yet to read.
-void run_recurrence(Queue& queue, const Layer& layer, int seqs);
+// The generating sequences, a row at a time. It writes the conv windows that have room.
+void run_recurrence(Queue& queue, const Layer& layer, const StepShape& step);
 
 // In the chunked form. Of the conv windows it writes only those of snapshots.
 void run_prompts(Queue& queue, const Layer& layer, const Batch& batch);

@@ -54,7 +54,7 @@ __device__ void convolve(const Layer& layer, const Chunk& chunk, int first_chann
     inputs[i] = {};
     if (row >= span.rows || span.position + row < 0) continue;
     const uint16_t* from = i < kPast && row < 0 && chunk.follows_window
-                               ? layer.window(span.slot)[window_entry(span.position + row)]
+                               ? layer.window(span.slot)[layer.window_entry(span.position + row)]
                                : layer.qkv[span.first_row + row];
     inputs[i] = __ldcg(reinterpret_cast<const uint4*>(from + channel));
   }
@@ -332,7 +332,7 @@ __device__ void snapshot_window(const Layer& layer, const Chunk& chunk, int head
   for (int i = head * kThreads + threadIdx.x; i < (kConvTaps - 1) * pieces;
        i += layer.shape.value_heads * kThreads) {
     const int row = kChunkRows - 1 - i / pieces;
-    reinterpret_cast<uint4*>(window[window_entry(row)])[i % pieces] =
+    reinterpret_cast<uint4*>(window[layer.window_entry(row)])[i % pieces] =
         __ldcg(reinterpret_cast<const uint4*>(layer.qkv[chunk.span.first_row + row]) + i % pieces);
   }
 }

@@ -118,4 +118,7 @@ inline Rows take_rows(Scratch::Scope& scratch, const Tensor& logits) {
   return {{logits.row<float>(), leaders, logits.cols, groups}, logits.stride};
 }
 
+// Queues a kernel that fills in the leaders of the first `count` rows.
+void find_leaders(Queue& queue, const Rows& rows, int count);
+
 }  // namespace plait::cuda::sampling

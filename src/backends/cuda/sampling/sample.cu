@@ -217,13 +217,18 @@ void launch(Queue& queue, void (*kernel)(SampleParams), const Batch& batch, cons
   if (samples == 0) return;
   auto scratch = queue.scratch().scope();
   const Rows rows = take_rows(scratch, logits);
-  const dim3 grid(ceil_div(rows.first.groups, kLeaderWarps * kGroupsPerWarp), samples);
-  queue.launch(leaders_kernel, {.grid = grid, .threads = kLeaderWarps * kWarpSize}, rows);
+  find_leaders(queue, rows, samples);
   queue.launch(kernel, {.grid = dim3(samples), .threads = kSearchThreads},
                SampleParams{rows, batch.sample_rows, batch.rows, batch.slots, tokens});
 }
 
 }  // namespace
+
+void find_leaders(Queue& queue, const Rows& rows, int count) {
+  const dim3 grid(ceil_div(rows.first.groups, kLeaderWarps * kGroupsPerWarp), count);
+  queue.launch(leaders_kernel, {.grid = grid, .threads = kLeaderWarps * kWarpSize}, rows);
+}
+
 }  // namespace sampling
 
 void sample(Queue& queue, const SampleArgs& args) {

@@ -18,6 +18,8 @@ struct Piece {
   int start;
   int rows;
   bool generating;
+  int rejected = 0;  // Further rows.
+  int accepted = 0;  // Among `rows`.
 };
 
 int length(const Sequence& sequence) { return sequence.prompt + sequence.generated; }
@@ -40,8 +42,15 @@ std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences, const 
       const bool generating = start >= sequence.prompt;
       const int rows = generating ? std::min(schedule.replay, length(sequence) - start)
                                   : std::min(schedule.chunk, sequence.prompt - start);
-      step.push_back({seq, start, rows, generating});
-      done[seq] += rows;
+      Piece& piece = step.emplace_back(seq, start, rows, generating);
+      if (generating && schedule.drafts > 0) {
+        const int drafts = std::min(random_below(seq, start, 2 * schedule.drafts), schedule.drafts);
+        piece.accepted =
+            std::min(random_below(seq + 999, start, drafts + 1), length(sequence) - start - 1);
+        piece.rejected = drafts - piece.accepted;
+        piece.rows = 1 + piece.accepted;
+      }
+      done[seq] += piece.rows;
       if (schedule.staggered && start == 0) break;
     }
     if (step.empty()) return steps;
@@ -134,8 +143,9 @@ class Runner {
     const int banks = 1 + 2 * static_cast<int>(schedule.snapshots.size());
     StageSize size{.slots = banks * static_cast<int>(sequences_.size()) + 2, .blocks = 3};
     for (const Sequence& sequence : sequences_) {
-      size.max_tokens = std::max(size.max_tokens, length(sequence) + 1);
-      size.blocks += banks * state_blocks + (paged_ ? ceil_div(length(sequence), kPageTokens) : 0);
+      const int tokens = length(sequence) + schedule.drafts;
+      size.max_tokens = std::max(size.max_tokens, tokens + 1);
+      size.blocks += banks * state_blocks + (paged_ ? ceil_div(tokens, kPageTokens) : 0);
     }
     Stage stage(rig_, size, mixer_.decls);
     Grid result(DType::kBF16, selection_.size(), mixer_.output_cols);
@@ -158,9 +168,16 @@ class Runner {
         describe(stage, piece);
         if (from == 0) add_snapshots(stage, piece, schedule);
       }
-      const auto decodes = [](const Piece& piece) { return piece.generating && piece.rows == 1; };
+      const auto decodes = [](const Piece& piece) {
+        return piece.generating && piece.rows == 1 + piece.accepted;
+      };
       const bool padded = schedule.padded && std::ranges::all_of(step, decodes);
       run_step(stage, step, padded ? 3 : 0, result);
+      for (const Piece& piece : step) {
+        if (piece.accepted == 0) continue;
+        rig_.device().copy(stage.slots().accepted + slot_of(piece.seq, bank_), &piece.accepted,
+                           sizeof(piece.accepted));
+      }
     }
   }
 
@@ -198,8 +215,10 @@ class Runner {
     const int slot = slot_of(piece.seq, bank_);
     const int end = piece.start + piece.rows;
     if (piece.start == 0) stage.give_state_blocks(slot);
-    if (paged_) stage.give_pages(slot, end);
-    if (piece.generating) {
+    if (paged_) stage.give_pages(slot, end + piece.rejected);
+    if (const int drafts = piece.accepted + piece.rejected; drafts > 0) {
+      stage.writer().add_verifying(slot, drafts);
+    } else if (piece.generating) {
       stage.writer().add_generating(slot, piece.rows, true);
     } else {
       stage.writer().add_prompt(slot, piece.start, piece.rows, end == sequences_[piece.seq].prompt);
@@ -222,6 +241,9 @@ class Runner {
       for (int i = 0; i < piece.rows; ++i) {
         places.push_back(selection_.index(piece.seq, piece.start + i));
       }
+      tape_.write(x.tensor().row_range(static_cast<int>(places.size()), piece.rejected), -2,
+                  piece.start);
+      places.insert(places.end(), piece.rejected, -1);
     }
     tape_.write(x.tensor().row_range(real_rows, padding), -1, 0);
     std::vector<int> wanted;
@@ -291,6 +313,14 @@ Scenario page_edges() {
            {.name = "together, in chunks of 448, replaying all",
             .chunk = 448,
             .replay = Schedule::kAll}}};
+}
+
+Scenario speculating(int drafts) {
+  return {
+      {{1, 90}, {61, 40}, {123, 75}, {200, 9}},
+      {{.name = "without drafts"},
+       {.name = "with drafts, beside prompts", .chunk = 64, .staggered = true, .drafts = drafts},
+       {.name = "with drafts, padded", .padded = true, .drafts = drafts}}};
 }
 
 Scenario crowd() {

@@ -25,6 +25,8 @@ struct Schedule {
   // Snapshots are taken where a prompt reaches these lengths. When all sequences have ended, each
   // goes on again from each of its snapshots, in another slot. Not for ops with paged state.
   std::vector<int> snapshots;
+  // Generating sequences bring up to so many drafts. The last few are wrong, and are rejected.
+  int drafts = 0;
 };
 
 struct Scenario {
@@ -34,6 +36,8 @@ struct Scenario {
 
 // Prompts of 1, 63, 64, 65 and 700 tokens: alone, staggered, chunked, padded and replayed.
 Scenario page_edges();
+// Answers that cross pages, with none, some or all of up to `drafts` drafts accepted.
+Scenario speculating(int drafts);
 // 140 short sequences, which finish at different times.
 Scenario crowd();
 // One sequence of this length beside two shorter ones.

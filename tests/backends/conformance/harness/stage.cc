@@ -31,6 +31,7 @@ Stage::Stage(Rig& rig, const StageSize& size, const std::vector<StateDecl>& decl
   const size_t slots = size.slots;
   const int max_pages = ceil_div(size.max_tokens, kPageTokens);
   batch_.slots = {.lengths = zeros<int32_t>(rig, slots),
+                  .accepted = zeros<int32_t>(rig, slots),
                   .tokens = zeros<int32_t>(rig, slots * size.max_tokens),
                   .pages = zeros<int32_t>(rig, slots * max_pages),
                   .blocks = zeros<int32_t>(rig, slots * layout_.state_blocks()),

@@ -1,0 +1,36 @@
+// A drafter's attention. Its keys and values follow from the target's outputs alone, so the rows
+// that it only observes need no queries. Its cache is BF16.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "models/layers/projections.h"
+#include "models/pass.h"
+
+namespace plait {
+
+class DraftAttention {
+ public:
+  DraftAttention(ModelBuilder& builder, const std::string& module, int inputs, Rope rope,
+                 AttentionMask mask);
+
+  // Each takes x through `norm` first, if there is one.
+  void store(const Pass& pass, Tensor x, std::optional<Norm> norm) const;
+  // The result is for output(), and lies in `scope`.
+  Tensor attend(const Pass& pass, Scratch::Scope& scope, Tensor x, std::optional<Norm> norm) const;
+
+  const OutputProjection& output() const { return output_; }
+
+ private:
+  AttentionArgs with_keys(const Pass& pass, Scratch::Scope& scope, Tensor x,
+                          std::optional<Norm> norm) const;
+
+  AttentionArgs args_;  // What no pass changes.
+  InputProjection queries_;
+  InputProjection keys_and_values_;
+  OutputProjection output_;
+  StateId cache_;
+};
+
+}  // namespace plait

@@ -1,0 +1,1 @@
+plait_library(speculation DEPS scheduler)
