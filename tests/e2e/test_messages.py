@@ -34,7 +34,9 @@ def ask(server, messages=ASK, **fields):
             set() if plain.stop_reason == "max_tokens" else {"input"}
         )
         blocks = [block.model_dump(include=kept) for block in message.content]
-        return blocks, message.stop_reason, message.stop_sequence, message.usage
+        usage = message.usage  # The second request finds the first in the prefix cache.
+        tokens = usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens
+        return blocks, message.stop_reason, message.stop_sequence, tokens
 
     assert essence(streamed) == essence(plain)
     return plain
@@ -88,7 +90,8 @@ def test_a_tool_round_trip(says):
         said,
         {"role": "user", "content": [result, {"type": "text", "text": "Go on."}]},
     ]
-    assert ask(server, history, tools=TOOLS).usage.input_tokens > reply.usage.input_tokens
+    later = ask(server, history, tools=TOOLS).usage
+    assert later.input_tokens + later.cache_read_input_tokens > reply.usage.input_tokens
     seen = shown(server, messages=history, tools=TOOLS)
     assert seen["tools"][0]["function"] == {
         "name": "tides",

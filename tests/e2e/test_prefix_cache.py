@@ -140,12 +140,12 @@ def test_real_replies_under_pressure_are_those_of_each_request_alone(plait, real
     requests = [
         {
             "prompt": story * 7 + f"On day {day}, she wrote: " + "rain, and more rain. " * 4 * day,
-            "max_tokens": 70,
+            "max_tokens": 180,  # Any two that are admitted together then outgrow the cache.
             "ignore_eos": True,
             "seed": day,
             "logprobs": 2,
         }
-        for day in range(5)
+        for day in range(3)
     ]
     with plait.serve(real_model, "--no-enable-prefix-caching") as alone:
         expected = [alone.post(TEXT, request)["choices"] for request in requests]
