@@ -74,7 +74,13 @@ SpeculationRequest read_config(const Json& config) {
                              .revision = fields.text("revision").value_or(""),
                              .adaptive = fields.boolean("adaptive").value_or(true)};
   std::optional<std::string> method = fields.text("method");
-  if (request.model == "ngram") method = method.value_or(std::exchange(request.model, {}));
+  // vLLM also takes this method's name as the model.
+  if (request.model == "ngram" && method_of(method.value_or("ngram")) == DraftMethod::kNgram) {
+    method = std::exchange(request.model, {});
+  } else if (request.model == "ngram") {
+    throw RequestError(
+        str("the `model` ngram contradicts the method {}. Drop one of them.", *method));
+  }
   SpeculationOptions& options = request.options;
   options.method = method                  ? method_of(*method)
                    : request.model.empty() ? DraftMethod::kMtp

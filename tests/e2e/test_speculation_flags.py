@@ -127,6 +127,7 @@ def test_bench_times_steps_by_their_drafts_and_overlooks_empty_ones(plait, tiny_
         (speculate("eagle3"), ["eagle3", "model"]),
         (speculate("ngram", prompt_lookup_maximum=3), ["prompt_lookup_maximum"]),
         (speculate("ngram", prompt_lookup_min=4, prompt_lookup_max=2), ["prompt_lookup_min"]),
+        (speculate("mtp", model="ngram"), ["contradicts", "mtp"]),
         (speculate("ngram", 0), ["num_speculative_tokens", "1 to 15"]),
         (speculate("ngram", 16), ["num_speculative_tokens", "1 to 15"]),
         (speculate("ngram", "many"), ["num_speculative_tokens", "many"]),
