@@ -9,11 +9,10 @@ import argparse
 import http.client
 import json
 import re
-import subprocess
 import time
 from collections import Counter
 
-from serving import wait_for_port
+from serving import serve
 
 FUNCTION = '''def highest_tides(readings, count):
     """Returns the days with the highest water, highest first."""
@@ -104,16 +103,12 @@ def main() -> None:
     parser.add_argument("command", nargs="+", help="starts the server; --port is added")
     args = parser.parse_args()
 
-    command = [*args.command, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            client = Client(wait_for_port(server), args.max_tokens)
-            for temperature in args.temperature or (0, 0.7):
-                for kind, prompts in PROMPTS.items():
-                    figures = measure(client, prompts, temperature)
-                    print(f"{kind} at temperature {temperature}: {figures}", flush=True)
-        finally:
-            server.terminate()
+    with serve(args.command) as port:
+        client = Client(port, args.max_tokens)
+        for temperature in args.temperature or (0, 0.7):
+            for kind, prompts in PROMPTS.items():
+                figures = measure(client, prompts, temperature)
+                print(f"{kind} at temperature {temperature}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,13 @@ import http.client
 import json
 import re
 import statistics
-import subprocess
 import sysconfig
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from serving import wait_for_port
+from serving import serve
 
 TURNS = 7
 HISTORY_BYTES = 2000  # Of a message.
@@ -81,12 +80,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=100_000)
     parser.add_argument("command", nargs="+", help="starts the server; --port is added")
     args = parser.parse_args()
-    command = [*args.command, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            measure(Client(wait_for_port(server)), args.tokens)
-        finally:
-            server.terminate()
+    with serve(args.command) as port:
+        measure(Client(port), args.tokens)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ The workloads, the sampling and the two rates are those of `plait bench`. Exampl
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import re
@@ -14,6 +15,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.95, "ignore_eos": True}
 # No answer can finish within it, so a constrained stream is as long as the others.
@@ -81,6 +83,16 @@ def wait_for_port(server: "subprocess.Popen[str]") -> int:
     sys.exit("the server did not start")
 
 
+@contextlib.contextmanager
+def serve(command: list[str]) -> Iterator[int]:
+    """Starts the server on a free port, gives that port, and stops the server afterwards."""
+    with subprocess.Popen([*command, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield wait_for_port(server)
+        finally:
+            server.terminate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -96,21 +108,14 @@ def main() -> None:
     args = parser.parse_args()
 
     launch = time.perf_counter()
-    command = [*args.command, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            port = wait_for_port(server)
-            asyncio.run(measure(port, 1, 16, 1))
-            print(f"launch to first token: {time.perf_counter() - launch:.2f} s", flush=True)
-            for workload in args.workload:
-                sizes = [int(size) for size in workload.split(":")]
-                runs = [asyncio.run(measure(port, *sizes)) for _ in range(RUNS)]
-                prefill, decode = map(statistics.median, zip(*runs, strict=True))
-                print(
-                    f"{workload}: prefill {prefill:.0f}, decode {decode:.1f} tokens/s", flush=True
-                )
-        finally:
-            server.terminate()
+    with serve(args.command) as port:
+        asyncio.run(measure(port, 1, 16, 1))
+        print(f"launch to first token: {time.perf_counter() - launch:.2f} s", flush=True)
+        for workload in args.workload:
+            sizes = [int(size) for size in workload.split(":")]
+            runs = [asyncio.run(measure(port, *sizes)) for _ in range(RUNS)]
+            prefill, decode = map(statistics.median, zip(*runs, strict=True))
+            print(f"{workload}: prefill {prefill:.0f}, decode {decode:.1f} tokens/s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #include "engine/rig.h"
 
+#include <array>
 #include <bit>
 #include <utility>
 
@@ -67,6 +68,10 @@ std::string first_difference(std::string_view what, const std::vector<TokenScore
 }
 
 }  // namespace
+
+std::string name_of(Target target) {
+  return std::array{"cpu", "cpu_as_gpu", "cuda", "portable"}.at(static_cast<size_t>(target));
+}
 
 std::optional<std::string> why_unavailable(Target target) {
   if (!is_cuda(target)) return std::nullopt;

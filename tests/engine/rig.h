@@ -25,6 +25,8 @@ enum class TinyModel : uint8_t { kHybridMoeFp8, kDenseBf16 };
 inline constexpr int kVocabulary = 1003;
 inline constexpr int kMaxPositions = 2048;
 
+// In the names of tests.
+std::string name_of(Target target);
 std::optional<std::string> why_unavailable(Target target);
 
 std::string_view config_of(TinyModel tiny);

@@ -222,10 +222,9 @@ TEST_P(SameBitsOnTheCpu, WithMoreThreads) {
 }
 
 std::string name_of(const testing::TestParamInfo<Setting>& info) {
-  constexpr std::array kTargets{"cpu", "cpu_as_gpu", "cuda", "portable"};
   constexpr std::array kModels{"hybrid_moe_fp8", "dense_bf16"};
   const auto [target, model] = info.param;
-  return std::string(kTargets[static_cast<int>(target)]) + "_" + kModels[static_cast<int>(model)];
+  return test::name_of(target) + "_" + kModels[static_cast<int>(model)];
 }
 
 INSTANTIATE_TEST_SUITE_P(, SameBits,

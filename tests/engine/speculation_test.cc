@@ -152,17 +152,13 @@ TEST_P(Speculation, WithCountsThatChange) {
   EXPECT_GT(engine.stats().drafts, 0);
 }
 
-std::string target_name(Target target) {
-  return std::array{"cpu", "cpu_as_gpu", "cuda", "portable"}[static_cast<int>(target)];
-}
-
 const auto kTargets =
     testing::Values(Target::kCpu, Target::kCpuAsGpu, Target::kCuda, Target::kCudaPortable);
 
 INSTANTIATE_TEST_SUITE_P(, Speculation,
                          testing::Combine(kTargets, testing::Range<size_t>(0, kMethods.size())),
                          [](const testing::TestParamInfo<Setting>& info) {
-                           return target_name(std::get<0>(info.param)) + "_" +
+                           return name_of(std::get<0>(info.param)) + "_" +
                                   kMethods[std::get<1>(info.param)].name;
                          });
 
@@ -231,7 +227,7 @@ TEST_P(ScriptedDrafts, AreAcceptedUpToTheFirstWrongOne) {
 
 INSTANTIATE_TEST_SUITE_P(, ScriptedDrafts, kTargets,
                          [](const testing::TestParamInfo<Target>& info) {
-                           return target_name(info.param) + "_hybrid";
+                           return name_of(info.param) + "_hybrid";
                          });
 
 }  // namespace
