@@ -1,8 +1,7 @@
 // The product of a few prepared rows on Hopper, with the weights as wgmma's 64-row side.
 // Work      A block streams one row of panels, or a gate's and then its up's, through a ring that
-// it
-//           starts to fill before the previous kernel ends. All blocks run at once, so they share
-//           the memory's rate and end together, however few or many they are.
+//           it starts to fill before the previous kernel ends. All blocks run at once, so they
+//           share the memory's rate and end together, however few or many they are.
 // Order     See product.h.
 // Roofline  Memory: the weights once. The rows come from L2.
 #include <algorithm>
