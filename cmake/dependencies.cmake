@@ -30,6 +30,10 @@ plait_import(spdlog::spdlog spdlog/logger.h DEFINES SPDLOG_USE_STD_FORMAT)
 # libcurl is opened at run time, and only for a download.
 plait_import(CURL::headers curl/curl.h LINK ${CMAKE_DL_LIBS})
 
+add_library(NVTX::headers INTERFACE IMPORTED)
+target_include_directories(NVTX::headers INTERFACE "${PLAIT_NVTX_PREFIX}/targets/x86_64-linux/include")
+target_link_libraries(NVTX::headers INTERFACE ${CMAKE_DL_LIBS})
+
 # XGrammar's own CMake insists on Python bindings. Its log calls end in sampling/grammar.cc.
 file(GLOB xgrammar_sources "${PLAIT_XGRAMMAR}/cpp/*.cc" "${PLAIT_XGRAMMAR}/cpp/converter_ext/*.cc"
      "${PLAIT_XGRAMMAR}/cpp/support/*.cc")

@@ -36,6 +36,7 @@ TARGETS = {
     "answer": r"text/parsers/",
     "tools_preamble": r"text/(deepseek/tools_preamble|template/print|utf8)",
     "request": r"server/(?!http/|metrics)|sampling/|text/(deepseek/|template/chat)|base/json",
+    "trace": r"trace/(reading/|replay/script)|ops/step",
 }
 
 TOOLCHAIN = [f"--sysroot={CORE}/x86_64-conda-linux-gnu/sysroot", f"--gcc-toolchain={CORE}"]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = Path(sys.prefix) / "bin"
+SYCL = ROOT / "src/backends/xpu/sycl"
 CXX_SUFFIXES = {".h", ".cc", ".cuh", ".cu"}
 INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 
@@ -85,6 +86,11 @@ def tidy(files: list[Path], build: Path, cache: Path) -> bool:
     if not database.exists():
         sys.exit(f"{database} is missing. Run scripts/build.sh, or name a build folder with --dir.")
     commands = {Path(entry["file"]): entry["command"] for entry in json.loads(database.read_text())}
+    # Its toolchain is too large to install only for this.
+    needs_sycl = [file for file in files if file.is_relative_to(SYCL) and file not in commands]
+    if needs_sycl:
+        print(f"clang-tidy passes over {SYCL}, since {build} was configured without --xpu.")
+        files = [file for file in files if file not in needs_sycl]
     unbuilt = [file for file in files if file not in commands]
     for file in unbuilt:
         print(

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Usage: test_gpu.sh FOLDER PYTHON [STAGE...]
 # Runs all that checks the GPU, with the programs in FOLDER (a build, or a bundle's bin).
-# The stages are ops, bits, parity, memcheck and racecheck. The default is all of them.
-# The test of full-width layers needs a PYTHON whose PyTorch has CUDA.
+# The stages are ops, bits, parity, deepseek, ranks, trace, memcheck and racecheck (default: all).
+# The tests of full-width layers need a PYTHON whose PyTorch has CUDA, and ranks needs NCCL.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
@@ -10,7 +10,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 bin=$(realpath "$1")
 python=$2
 shift 2
-(($# > 0)) || set -- ops bits parity memcheck racecheck
+stages=(ops bits parity deepseek ranks trace memcheck racecheck)
+(($# > 0)) || set -- "${stages[@]}"
 shards=$(($(nproc) < 8 ? $(nproc) : 8))
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
@@ -46,6 +47,8 @@ race_cases=(
   score.vocabulary257 steer.vocabulary257 filter.vocabulary2003 begin_step.sequences_9
   linear.int8_dynamic_gated linear.int4_g128_gated linear.nvfp4_bias moe.int4_g128_whole_blocks
   gated_delta.bf16_drafts_7 attention.mask_window_whole_block 'drafts.*' shift_rows.page_edges
+  mx_experts.tiny_rounds mix_streams.width32 sparse_attention.packed_heads4_window16_top12
+  'merge_choices.*' attention.dealt2_dim256_gated 'digest.*'
 )
 
 for stage in "$@"; do
@@ -56,8 +59,20 @@ for stage in "$@"; do
       "$python" -m pytest -q "$root"/tests/e2e/test_parity{,_quantised,_state,_drafters}.py \
         --plait "$bin/plait" --device cuda
       ;;
+    deepseek)
+      "$python" -m pytest -q "$root"/tests/e2e/test_deepseek_{golden,parity,bits,drafts}.py \
+        --plait "$bin/plait" --device cuda -k 'not (cpu or reference or fp32)'
+      ;;
+    ranks)
+      "$python" -m pytest -q "$root"/tests/e2e/test_parallel{,_bits,_faults}.py \
+        --plait "$bin/plait" --device cuda -k 'not (fp32 or mpirun or launcher)'
+      ;;
+    trace)
+      "$python" -m pytest -q "$root"/tests/e2e/test_{trace,trace_tools,timeline}.py \
+        --plait "$bin/plait" --device cuda -k 'not (real_model or crash)'
+      ;;
     memcheck) sanitize memcheck 'cuda*-*.large_*' ;;
     racecheck) sanitize racecheck "$(printf 'cuda*/%s:' "${race_cases[@]}")" ;;
-    *) fail "there is no stage '$stage'; they are ops, bits, parity, memcheck and racecheck" ;;
+    *) fail "there is no stage '$stage'; they are ${stages[*]}" ;;
   esac
 done

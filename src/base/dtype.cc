@@ -19,8 +19,8 @@ T load(const void* data, size_t index) {
 }  // namespace
 
 std::string_view name_of(DType type) {
-  constexpr std::array<std::string_view, 8> kNames{"BF16", "F16", "F32", "F8_E4M3",
-                                                   "I32",  "I8",  "U8",  "F8_E8M0"};
+  constexpr std::array<std::string_view, 9> kNames{"BF16", "F16", "F32",     "F8_E4M3", "I32",
+                                                   "I8",   "U8",  "F8_E8M0", "F8_E5M2"};
   return kNames.at(static_cast<size_t>(type));
 }
 
@@ -67,6 +67,8 @@ float load_as_float(const void* data, DType type, size_t index) {
       return load<float>(data, index);
     case DType::kF8E4M3:
       return e4m3_to_float(load<uint8_t>(data, index));
+    case DType::kF8E5M2:
+      return e5m2_to_float(load<uint8_t>(data, index));
     case DType::kE8M0:
       return e8m0_to_float(load<uint8_t>(data, index));
     case DType::kI8:

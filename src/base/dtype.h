@@ -8,11 +8,12 @@
 
 namespace plait {
 
-enum class DType : uint8_t { kBF16, kF16, kF32, kF8E4M3, kI32, kI8, kU8, kE8M0 };
+enum class DType : uint8_t { kBF16, kF16, kF32, kF8E4M3, kI32, kI8, kU8, kE8M0, kF8E5M2 };
 
 constexpr size_t size_of(DType type) {
   switch (type) {
     case DType::kF8E4M3:
+    case DType::kF8E5M2:
     case DType::kI8:
     case DType::kU8:
     case DType::kE8M0:
@@ -49,6 +50,9 @@ float e4m3_to_float(uint8_t bits);
 
 // Rounds to nearest, ties to even, and saturates at ±448.
 uint8_t float_to_e4m3(float value);
+
+// The high byte of an F16.
+inline float e5m2_to_float(uint8_t bits) { return f16_to_float(bits << 8); }
 
 // From the low four bits: a sign, and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 float e2m1_to_float(uint8_t bits);

@@ -136,14 +136,25 @@ bool Cache::wants_snapshot(const PrefixNode& node) const {
           (options_.keeps && node.depth % sparse_period_pages(state_blocks_) == 0));
 }
 
-std::optional<std::vector<NewSnapshot>> Cache::advance(const Claim& claim, Lease& lease, int end,
-                                                       int margin, std::vector<BlockCopy>& copies) {
+std::vector<int> Cache::wanted_snapshots(const Claim& claim, int start, int end) const {
+  std::vector<int> positions;
+  const int end_page = std::min(end / kPageTokens, static_cast<int>(claim.nodes.size()));
+  for (int page = start / kPageTokens; page < end_page; ++page) {
+    if (wants_snapshot(*claim.nodes[page])) positions.push_back((page + 1) * kPageTokens);
+  }
+  return positions;
+}
+
+std::optional<std::vector<NewSnapshot>> Cache::advance(const Claim& claim, Lease& lease,
+                                                       int earliest, int end, int margin,
+                                                       std::vector<BlockCopy>& copies) {
   const int end_page = std::min(end / kPageTokens, static_cast<int>(claim.nodes.size()));
   const auto passed = std::span(claim.nodes).first(end_page).subspan(lease.passed_pages);
   // If not all have room, the last save the most.
   std::vector<PrefixNode*> chosen;
   int blocks = 0;
   for (PrefixNode* node : std::views::reverse(passed)) {
+    if (node->depth * kPageTokens < earliest) break;
     if (!wants_snapshot(*node) || store_.unpinned() < blocks + state_blocks_ + margin) continue;
     chosen.push_back(node);
     blocks += state_blocks_;

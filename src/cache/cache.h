@@ -80,9 +80,13 @@ class Cache {
     return store_.landed(Tier::kDevice) >= lease.ticket;
   }
   // This step computes the prompt up to `end`. Adds the copies to make first, and returns the
-  // snapshots to write; or changes nothing and returns nothing, if room for them is on its way.
-  std::optional<std::vector<NewSnapshot>> advance(const Claim& claim, Lease& lease, int end,
-                                                  int margin, std::vector<BlockCopy>& copies);
+  // snapshots to write, none of them before position `earliest`; or changes nothing and returns
+  // nothing, if room for them is on its way.
+  std::optional<std::vector<NewSnapshot>> advance(const Claim& claim, Lease& lease, int earliest,
+                                                  int end, int margin,
+                                                  std::vector<BlockCopy>& copies);
+  // Where it would take snapshots as things stand, after `start` and up to `end`.
+  std::vector<int> wanted_snapshots(const Claim& claim, int start, int end) const;
   Room add_page(Lease& lease);
   void retire(Lease& lease, uint64_t step);
   // No step in flight may touch it.

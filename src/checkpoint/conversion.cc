@@ -15,13 +15,15 @@ namespace {
 // The value of each byte of an eight-bit format, or of each nibble of a four-bit one.
 using Codes = std::array<float, 256>;
 
-Codes codes_of(WeightFormat format) {
+Codes codes_of(const MatrixShape& shape) {
+  const WeightFormat format = shape.format;
   Codes codes{};
   for (int code = 0; code < 256; ++code) {
     const auto byte = static_cast<uint8_t>(code);
     codes[code] = format == WeightFormat::kInt8Row ? load_as_float(&byte, DType::kI8, 0)
                   : format == WeightFormat::kInt4  ? static_cast<float>(code)
                   : bits_of(format) == 4           ? e2m1_to_float(byte)
+                  : shape.e5m2                     ? e5m2_to_float(byte)
                                                    : e4m3_to_float(byte);
   }
   return codes;
@@ -47,7 +49,7 @@ void expand_row(const MatrixShape& shape, const Codes& codes, const MatrixPart& 
   const int bits = bits_of(shape.format);
   const auto* bytes = static_cast<const uint8_t*>(part.data) + row * shape.cols * bits / 8;
   const int width = shape.scale_cols() > 0 ? shape.scale_cols() : shape.cols;
-  const size_t scale_row = shape.format == WeightFormat::kFP8Block ? row / kScaleBlock : row;
+  const size_t scale_row = row / shape.scale_rows();
   size_t group = scale_row * ceil_div(shape.cols, width);
   for (int first = 0; first < shape.cols; first += width, ++group) {
     float scale = has_row_scales(shape.format) ? part.row_scales[row] : 1;
@@ -87,9 +89,9 @@ float quantize_row(std::span<const float> values, float largest, WeightFormat fo
 
 MatrixPart read_converted(const WeightRows& from, WeightFormat format, int first, int count) {
   const MatrixShape& shape = from.shape;
-  const int lead = shape.format == WeightFormat::kFP8Block ? first % kScaleBlock : 0;
-  const MatrixPart stored = from.slice(first - lead, count + lead).read();
-  const Codes codes = codes_of(shape.format);
+  const int lead = first % shape.scale_rows();
+  const MatrixPart stored = from.reader(from.offset + first - lead, count + lead);
+  const Codes codes = codes_of(shape);
 
   MatrixPart part{.dtype = format == WeightFormat::kBF16      ? DType::kBF16
                            : format == WeightFormat::kInt8Row ? DType::kI8

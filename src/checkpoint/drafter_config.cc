@@ -139,6 +139,10 @@ DrafterConfig read_drafter_config(const std::string& path, const ModelConfig& ta
     note_foreign_keys(root, config.model);
   } else if (std::ranges::count(families(), name, &Family::architecture) > 0) {
     config.model = read_model_config(path);
+    if (config.model.deepseek)
+      root.refuse(
+          "architectures",
+          "That cannot draft for another model. Name a smaller one of the target's family.");
   } else {
     root.refuse(
         "architectures",

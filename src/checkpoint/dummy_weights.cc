@@ -1,9 +1,12 @@
 // Seeded weights in the formats that config.json declares. Matrices are only named here: the back
 // end fills them on the device.
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "base/error.h"
+#include "base/format.h"
 #include "base/hash.h"
 #include "checkpoint/weight_source.h"
 
@@ -13,7 +16,7 @@ namespace {
 MatrixShape shape_of(const Scheme& scheme, int rows, int cols) {
   constexpr float kInputRange = 4;  // Dummy activations have a deviation of 1 or less.
   constexpr int kInputZero = -3;
-  MatrixShape shape{.format = scheme.format, .rows = rows, .cols = cols};
+  MatrixShape shape{.format = scheme.format, .rows = rows, .cols = cols, .e5m2 = scheme.e5m2};
   if (bits_of(scheme.format) == 8) shape.input.kind = scheme.input;
   if (shape.input.kind == InputRule::kStatic) {
     shape.input.scale = kInputRange / (scheme.format == WeightFormat::kInt8Row ? 127 : kE4M3Max);
@@ -60,6 +63,26 @@ class SeededWeights : public WeightSource {
 
   std::vector<int64_t> integers(const std::string&, int count) override {
     return std::vector<int64_t>(count);
+  }
+
+  TableOpener table(const std::string& tensor, const Dims& dims, DType dtype) override {
+    return [tensor, dtype, bytes = static_cast<size_t>(dims.at(0) * dims.at(1)),
+            key = *dummy_seed(tensor)] {
+      if (bytes > static_cast<size_t>(::sysconf(_SC_PHYS_PAGES) / 4 * ::sysconf(_SC_PAGESIZE))) {
+        throw ConfigError(
+            str("A dummy {} would take {} of memory. Lower engram_vocab_size with --hf-overrides.",
+                tensor, format_bytes(bytes)));
+      }
+      // Elements below 2 in size, and scales of 1.
+      constexpr uint64_t kEachByte = 0x0101010101010101;
+      const auto words = std::make_shared<std::vector<uint64_t>>(ceil_div(bytes, sizeof(uint64_t)));
+      for (size_t i = 0; i < words->size(); ++i) {
+        (*words)[i] =
+            dtype == DType::kE8M0 ? 127 * kEachByte : keyed_bits(key, i) & 0xbf * kEachByte;
+      }
+      return std::shared_ptr<const std::byte>(words,
+                                              reinterpret_cast<const std::byte*>(words->data()));
+    };
   }
 
   void allow_copy(const std::string&, const std::string&) override {}

@@ -36,6 +36,7 @@ constexpr std::array kFamilies{
     with(&Family::multimodal, hybrid("Qwen3_5ForConditionalGeneration", FeedForward::kDense)),
     with(&Family::multimodal,
          hybrid("Qwen3_5MoeForConditionalGeneration", FeedForward::kExpertsAndShared)),
+    Family{.architecture = "DeepseekV41ForCausalLM", .multimodal = true, .deepseek = true},
 };
 
 }  // namespace

@@ -20,6 +20,7 @@ struct Family {
   // The Gated DeltaNet input projections are two tensors, their rows grouped by key head.
   bool interleaved = false;
   bool qk_norm = false;
+  bool deepseek = false;  // Described by DeepSeekConfig, and by none of the other fields.
   AttentionBias attention_bias = AttentionBias::kAsConfigured;
   FeedForward feed_forward = FeedForward::kDense;
   int default_head_dim = 0;  // Zero: the hidden size over the heads.

@@ -39,6 +39,10 @@ void MappedFile::release_pages() const {
   if (size_ > 0) ::madvise(data_, size_, MADV_DONTNEED);
 }
 
+void MappedFile::expect_scattered_reads() const {
+  if (size_ > 0) ::madvise(data_, size_, MADV_RANDOM);
+}
+
 MappedFile::~MappedFile() {
   if (size_ > 0) ::munmap(data_, size_);
 }

@@ -18,6 +18,8 @@ class MappedFile {
   std::string_view bytes() const { return {static_cast<const char*>(data_), size_}; }
   // What has been read stops counting as resident in this process. It can still be read again.
   void release_pages() const;
+  // A read then brings in its own page, and not those after it.
+  void expect_scattered_reads() const;
 
  private:
   std::string path_;

@@ -150,13 +150,26 @@ Settings find_declaration(const Settings& root, const std::string& path) {
   return Settings::read(beside).child("quantization");
 }
 
-}  // namespace
-
-void read_layer_sizes(const Settings& text, ModelConfig& config) {
+void read_common_sizes(const Settings& text, ModelConfig& config) {
   config.layers.resize(text.integer("num_hidden_layers", 1, kMaxCount));
   config.hidden = read_width(text, "hidden_size");
   config.vocabulary = text.integer("vocab_size", 1, kMaxWidth);
   config.norm_epsilon = static_cast<float>(text.number("rms_norm_eps", 1e-30, 1, 1e-6));
+}
+
+void read_decoder(const Settings& root, const Settings& text, ModelConfig& config) {
+  read_layer_sizes(text, config);
+  config.tied_head = root.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false));
+  choose_mixers(text, config);
+  refuse_attention_masks(text);
+  if (config.family.hybrid) config.gated_delta = read_gated_delta(text);
+  if (config.family.architecture.ends_with("Classification")) read_classifier(root, config);
+}
+
+}  // namespace
+
+void read_layer_sizes(const Settings& text, ModelConfig& config) {
+  read_common_sizes(text, config);
   read_attention(text, config);
   read_feed_forward(text, config);
 }
@@ -180,14 +193,16 @@ ModelConfig read_model_config(const std::string& path, std::string_view override
   ModelConfig config{.family = read_family(root)};
   const Settings text = config.family.multimodal ? root.child("text_config") : root;
 
-  read_layer_sizes(text, config);
-  config.tied_head = root.flag("tie_word_embeddings", text.flag("tie_word_embeddings", false));
-  choose_mixers(text, config);
-  refuse_attention_masks(text);
-  if (config.family.hybrid) config.gated_delta = read_gated_delta(text);
-  config.quantization = read_quantization(find_declaration(root, path));
-
-  if (config.family.architecture.ends_with("Classification")) read_classifier(root, config);
+  if (config.family.deepseek) {
+    read_common_sizes(text, config);
+    root.expect("tie_word_embeddings", {"false"});
+    config.deepseek =
+        read_deepseek_config(text, static_cast<int>(config.layers.size()), config.vocabulary);
+    config.quantization = read_microscaled(root);
+  } else {
+    read_decoder(root, text, config);
+    config.quantization = read_quantization(find_declaration(root, path));
+  }
 
   root.refuse_unread_overrides();
   note_foreign_keys(root, config);

@@ -1,10 +1,12 @@
 // config.json, checked and in one form for all families.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/deepseek_config.h"
 #include "checkpoint/families.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/rope_config.h"
@@ -37,6 +39,8 @@ struct ModelConfig {
   Routing routing;
   int expert_width = 0;
   int shared_expert_width = 0;
+
+  std::optional<DeepSeekConfig> deepseek;  // In place of the last two groups.
 
   Quantization quantization;
   std::vector<std::string> classifier_tokens;  // See ModelInfo.

@@ -22,6 +22,7 @@ struct Scheme {
   bool input_zero = false;                      // A static INT8 rule has a zero point.
   int group = 0;                                // kInt4. 0 is the whole row.
   bool zeros = false;                           // kInt4
+  bool e5m2 = false;                            // FP8
 };
 
 class Quantization {
@@ -56,5 +57,8 @@ class Quantization {
 // `declared` is quantization_config, or what hf_quant_config.json has in its place. Throws
 // ConfigError for a scheme that has no weight format.
 Quantization read_quantization(const Settings& declared);
+
+// The same for DeepSeek's own formats, from the top level of config.json.
+Quantization read_microscaled(const Settings& root);
 
 }  // namespace plait

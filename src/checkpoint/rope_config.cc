@@ -64,7 +64,17 @@ void apply_yarn(const Settings& scaling, int trained_positions, double theta, Ro
 
 }  // namespace
 
-RopeConfig read_rope_config(const Settings& text, int head_dim, bool partial) {
+std::vector<float> rope_frequencies(double theta, int dims) {
+  std::vector<float> frequencies;
+  for (int i = 0; i < dims; i += 2) {
+    // In FP32, as in training: far into a context, the last bit of a frequency shows in the angle.
+    frequencies.push_back(1 / std::pow(static_cast<float>(theta), static_cast<float>(i) / dims));
+  }
+  return frequencies;
+}
+
+RopeConfig read_rope_config(const Settings& text, int head_dim, bool partial,
+                            const char* theta_key) {
   // Three generations of transformers put these settings in three places. The first wins.
   const std::array places{text.child("rope_scaling"), text.child("rope_parameters"), text};
   const auto place_of = [&](const char* key) -> const Settings& {
@@ -76,7 +86,7 @@ RopeConfig read_rope_config(const Settings& text, int head_dim, bool partial) {
   };
   const Settings& scaling = places[places[0].keys().empty() ? 1 : 0];
 
-  const double theta = place_of("rope_theta").number("rope_theta", 2, 1e15, 10000);
+  const double theta = place_of(theta_key).number(theta_key, 2, 1e15, 10000);
   const char* const share_key = "partial_rotary_factor";
   const Settings& share_place = place_of(share_key);
   if (!partial) share_place.expect(share_key, {"1"});
@@ -88,12 +98,8 @@ RopeConfig read_rope_config(const Settings& text, int head_dim, bool partial) {
                                       dims, head_dim));
   }
 
-  RopeConfig rope{.max_positions = text.integer("max_position_embeddings", 1, kMaxPositions)};
-  for (int i = 0; i < dims; i += 2) {
-    // In FP32, as in training: far into a context, the last bit of a frequency shows in the angle.
-    rope.frequencies.push_back(1 /
-                               std::pow(static_cast<float>(theta), static_cast<float>(i) / dims));
-  }
+  RopeConfig rope{.frequencies = rope_frequencies(theta, dims),
+                  .max_positions = text.integer("max_position_embeddings", 1, kMaxPositions)};
 
   scaling.ignore({"type"});
   const char* const type_key = scaling.has("rope_type") ? "rope_type" : "type";

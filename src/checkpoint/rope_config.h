@@ -14,6 +14,10 @@ struct RopeConfig {
 };
 
 // `text` holds the language model's settings. A `partial` family may rotate only part of each head.
-RopeConfig read_rope_config(const Settings& text, int head_dim, bool partial);
+RopeConfig read_rope_config(const Settings& text, int head_dim, bool partial,
+                            const char* theta_key = "rope_theta");
+
+// Without any scaling, for `dims` rotated values.
+std::vector<float> rope_frequencies(double theta, int dims);
 
 }  // namespace plait

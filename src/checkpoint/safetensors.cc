@@ -36,7 +36,7 @@ constexpr int64_t kMaxAxis = INT32_MAX;
 
 std::optional<DType> parse_dtype(std::string_view name) {
   for (const DType type : {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3, DType::kI32,
-                           DType::kI8, DType::kU8, DType::kE8M0}) {
+                           DType::kI8, DType::kU8, DType::kE8M0, DType::kF8E5M2}) {
     if (name_of(type) == name) return type;
   }
   return std::nullopt;

@@ -15,9 +15,11 @@ namespace {
 bool is_skipped(std::string_view name) {
   const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
   const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
-  return starts("model.visual.") || starts("mtp.") ||  // The vision tower, and an optional head.
-         ends(".rotary_emb.inv_freq") ||               // Follows from config.json.
-         is_cache_scale(name);                         // Only an FP8 KV cache asks for them.
+  const bool vision = starts("model.visual.") || starts("vision.") || starts("aligner.") ||
+                      starts("image_") || ends(".bias_vl");
+  return vision || starts("mtp.") ||      // An optional head.
+         ends(".rotary_emb.inv_freq") ||  // Follows from config.json.
+         is_cache_scale(name);            // Only an FP8 KV cache asks for them.
 }
 
 // AutoGPTQ gave every module a bias.
@@ -71,6 +73,21 @@ class StoredWeights : public WeightSource {
     }
     std::memcpy(values.data(), tensor.bytes.data(), tensor.bytes.size());
     return values;
+  }
+
+  // It gets a mapping of its own, which outlives the loader and keeps its pages.
+  TableOpener table(const std::string& name, const Dims& dims, DType dtype) override {
+    const StoredTensor& tensor = files_.take(name, dims);
+    require_dtype(tensor, {dtype});
+    return [&tensor] {
+      const auto file = std::make_shared<MappedFile>(tensor.file->path());
+      if (file->bytes().size() != tensor.file->bytes().size()) {
+        refuse(tensor, "has changed during the load", "Start again once the file is whole.");
+      }
+      file->expect_scattered_reads();
+      const char* data = file->bytes().data() + (tensor.bytes.data() - tensor.file->bytes().data());
+      return std::shared_ptr<const std::byte>(file, reinterpret_cast<const std::byte*>(data));
+    };
   }
 
   void skip(const std::string& name) override { files_.take_if_present(name); }

@@ -39,15 +39,42 @@ void add_zeros(MatrixPart& part, const MatrixShape& shape) {
   part.zeros = zeros;
 }
 
+// A copy of `bytes` from `first` on, of each row.
+const void* copy_columns(MatrixPart& owner, const void* from, int rows, size_t row_bytes,
+                         size_t first, size_t bytes) {
+  auto* to = allocate<std::byte>(owner, rows * bytes);
+  for (int row = 0; row < rows; ++row)
+    std::copy_n(static_cast<const std::byte*>(from) + row * row_bytes + first, bytes,
+                to + row * bytes);
+  return to;
+}
+
+MatrixPart cut_columns(MatrixPart part, const MatrixShape& whole, int first, int count) {
+  const size_t bits = bits_of(whole.format) == 4 ? 4 : 8 * size_of(part.dtype);
+  part.data = copy_columns(part, part.data, part.rows, whole.cols * bits / 8, first * bits / 8,
+                           count * bits / 8);
+  const int group = whole.scale_cols();
+  if (group == 0) return part;
+  const auto cut_groups = [&](const void* from, size_t size) {
+    return copy_columns(part, from, ceil_div(part.rows, whole.scale_rows()),
+                        ceil_div(whole.cols, group) * size, first / group * size,
+                        ceil_div(count, group) * size);
+  };
+  part.scales = cut_groups(part.scales, size_of(part.scale_dtype));
+  if (part.zeros != nullptr) part.zeros = static_cast<const uint8_t*>(cut_groups(part.zeros, 1));
+  return part;
+}
+
 }  // namespace
 
 WeightRows WeightRows::slice(int first, int count) const {
   PLAIT_CHECK(first >= 0 && count > 0 && first + count <= shape.rows);
-  if (shape.format == WeightFormat::kFP8Block && first % kScaleBlock != 0) {
+  for (const int edge : {first, first + count}) {
+    if (edge % shape.scale_rows() == 0 || edge == shape.rows) continue;
     throw ConfigError(
         str("Tensor {} has to be split at row {}, inside a block of {} rows that share FP8 scales. "
             "Use a checkpoint that leaves it unquantised.",
-            name, first, kScaleBlock));
+            name, edge, shape.scale_rows()));
   }
   WeightRows rows = *this;
   rows.offset += first;
@@ -55,8 +82,34 @@ WeightRows WeightRows::slice(int first, int count) const {
   return rows;
 }
 
+// A scale of a whole row serves each part of it.
+int WeightRows::col_granule() const {
+  const bool whole_row = shape.format == WeightFormat::kInt4 && shape.group >= shape.cols;
+  return std::max(bits_of(shape.format) == 4 ? 32 : 8, whole_row ? 0 : shape.scale_cols());
+}
+
+WeightRows WeightRows::columns(int first, int count) const {
+  PLAIT_CHECK(first >= 0 && count > 0 && first + count <= shape.cols);
+  if (count == shape.cols) return *this;
+  for (const int edge : {first, first + count}) {
+    if (edge % col_granule() == 0 || edge == shape.cols) continue;
+    throw ConfigError(str("Tensor {} would be split at column {}, inside a block of {}.", name,
+                          edge, col_granule()));
+  }
+  WeightRows rows = *this;
+  rows.shape.cols = count;
+  if (shape.group >= shape.cols) rows.shape.group = count;
+  if (!reader) return rows;
+  rows.copies = true;
+  rows.reader = [read = reader, whole = shape, first, count](int first_row, int row_count) {
+    return cut_columns(read(first_row, row_count), whole, first, count);
+  };
+  return rows;
+}
+
 bool can_stack(const MatrixShape& a, const MatrixShape& b) {
-  return a.format == b.format && a.input.kind == b.input.kind && a.group == b.group;
+  return a.format == b.format && a.e5m2 == b.e5m2 && a.input.kind == b.input.kind &&
+         a.group == b.group;
 }
 
 MatrixShape stacked_shape(std::span<const WeightRows> parts) {

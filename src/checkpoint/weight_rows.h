@@ -24,6 +24,9 @@ struct WeightRows {
 
   // Throws ConfigError if that would split a block of scales.
   WeightRows slice(int first, int count) const;
+  // The same rows, with only these columns. Both ends are multiples of col_granule(), or the row's.
+  WeightRows columns(int first, int count) const;
+  int col_granule() const;
   MatrixPart read() const { return reader(offset, shape.rows); }
 };
 

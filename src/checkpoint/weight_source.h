@@ -1,6 +1,7 @@
 // Weights by name, from a checkpoint's files or made up.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -24,6 +25,9 @@ struct DummyRange {
   float high = 0;
 };
 
+// Opens a table, which stays valid for as long as the result is held.
+using TableOpener = std::function<std::shared_ptr<const std::byte>()>;
+
 // Each request throws ConfigError unless the tensor is there, with that shape and a usable type.
 class WeightSource {
  public:
@@ -42,6 +46,8 @@ class WeightSource {
                                     DummyRange range) = 0;
   // A list of integers. Dummy ones are 0.
   virtual std::vector<int64_t> integers(const std::string& tensor, int count) = 0;
+  // A tensor of E4M3 or E8M0 that stays on the host, and is read a row at a time.
+  virtual TableOpener table(const std::string& tensor, const Dims& dims, DType dtype) = 0;
   // Accepts a tensor that is not needed, or its absence.
   virtual void skip(const std::string& /*tensor*/) {}
   // Accepts `tensor` if it is absent or repeats `original`.

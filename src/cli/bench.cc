@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/format.h"
 #include "cli/bench_measure.h"
+#include "cli/bench_ranks.h"
 #include "cli/bench_report.h"
 #include "cli/bench_scenes.h"
 
@@ -40,7 +41,7 @@ std::vector<Workload> chosen_workloads(const BenchOptions& options, const Device
     if (!bench::parse_scene(text)) workloads.push_back(parse_workload(text));
   }
   if (!options.workloads.empty()) return workloads;
-  if (device.is_host()) return {{1, 256, 64}};
+  if (device.runs_on_cpu()) return {{1, 256, 64}};
   return {{1, 1024, 256}, {32, 512, 256}};
 }
 
@@ -83,14 +84,15 @@ void check_workloads(const BenchOptions& options) {
 }
 
 int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_options,
-              const BenchOptions& options) {
+              const BenchOptions& options, Ranks* ranks, trace::Recorder* recorder) {
   Device& device = backend.device();
-  const std::vector<Workload> workloads = chosen_workloads(options, device);
+  std::vector<Workload> workloads = chosen_workloads(options, device);
   std::vector<bench::Subject> subjects;
   subjects.reserve(workloads.size());
-  for (const Workload& workload : workloads) {
-    subjects.push_back(
-        {backend, model, options_for(workload, engine_options, device, model.info())});
+  for (Workload& workload : workloads) {
+    if (ranks != nullptr) workload.ways = ranks->layout().pipeline * ranks->layout().data;
+    subjects.push_back({backend, model, options_for(workload, engine_options, device, model.info()),
+                        ranks, recorder});
   }
 
   bench::DeviceLimits limits{device.is_host(), backend.measure_read_bytes_per_second()};
@@ -100,6 +102,11 @@ int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_
   print(str("Model   {}: {}\nDevice  {} ({}), reading {:.1f} GB/s\n", model.info().architecture,
             model.info().summary, device.name(), backend.name(),
             limits.read_bytes_per_second / 1e9));
+
+  if (ranks != nullptr) {
+    print(str("Ranks   {} ({}). Bytes, FLOPs, memory limits and ops are those of rank 0\n",
+              ranks->layout().ranks(), describe(ranks->layout())));
+  }
 
   bool sound = true;
   for (size_t i = 0; i < workloads.size(); ++i) {
@@ -113,13 +120,15 @@ int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_
     print(bench::report_rates(workload, timing, inspection.profile, limits));
     print(bench::report_inspection(inspection));
     if (options.profile) {
-      print(bench::report_profile(bench::profile_workload(subjects[i], workload), limits));
+      const Profile profile = bench::profile_workload(subjects[i], workload);
+      print(bench::report_profile(profile, limits));
+      if (ranks != nullptr) print(bench::report_ranks(*ranks, profile));
     }
   }
   if (!workloads.empty()) print("\n" + bench::report_method(limits, options.profile));
   for (const std::string& text : options.workloads) {
     if (const auto scene = bench::parse_scene(text)) {
-      print("\n" + scene->run({backend, model, engine_options}, scene->tokens));
+      print("\n" + scene->run({backend, model, engine_options, ranks, recorder}, scene->tokens));
     }
   }
   return sound ? 0 : 1;

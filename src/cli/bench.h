@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/options.h"
-#include "models/model.h"
+#include "engine/engine.h"
 
 namespace plait {
 
@@ -19,6 +18,7 @@ void check_workloads(const BenchOptions& options);
 
 // Prints to standard output, and returns the exit status.
 int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_options,
-              const BenchOptions& options);
+              const BenchOptions& options, Ranks* ranks = nullptr,
+              trace::Recorder* recorder = nullptr);
 
 }  // namespace plait

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "parallel/ranks.h"
 
 namespace plait::bench {
 namespace {
@@ -32,11 +33,11 @@ class Driver {
     double seconds = 0;  // By the host's clock, since the step before or the submission.
   };
 
-  Driver(const Subject& subject, const Workload& workload)
+  Driver(const Subject& subject, const Workload& workload, bool profiled = false)
       : workload_(workload),
         vocabulary_(subject.model.info().vocabulary),
-        engine_(subject.backend, subject.model, subject.options,
-                [this](const StepRecord& record) { on_step(record); }) {}
+        engine_(subject.start_engine([this](const StepRecord& record) { on_step(record); },
+                                     profiled ? workload : Workload())) {}
 
   const Engine& engine() const { return engine_; }
 
@@ -100,18 +101,24 @@ std::function<bool(const StepShape&)> first_steps(const Workload& workload, int 
   };
 }
 
-Profiler make_profiler(Backend& backend, const Workload& workload) {
-  return {backend, first_steps(workload, std::numeric_limits<int>::max(), kInspectedSteadySteps)};
-}
-
-void run_watched(Backend& watcher, const Subject& subject, const Workload& workload) {
-  Subject watched{watcher, subject.model, subject.options};
+void run_watched(Backend& watcher, const Subject& subject, const Workload& workload,
+                 bool profiled) {
+  Subject watched{watcher, subject.model, subject.options, subject.ranks};
   watched.options.enforce_eager = true;
   watched.options.adaptive_drafts = false;
-  Driver(watched, workload).run(0, kInspectedSteadySteps);
+  Driver(watched, workload, profiled).run(0, kInspectedSteadySteps * workload.ways);
 }
 
 }  // namespace
+
+Engine Subject::start_engine(const StepCallback& on_step, const Workload& profiled) const {
+  if (ranks != nullptr) ranks->broadcast(Message::of(profiled));
+  return {backend, model, options, on_step, ranks, recorder};
+}
+
+Profiler make_profiler(Backend& backend, const Workload& workload) {
+  return {backend, first_steps(workload, std::numeric_limits<int>::max(), kInspectedSteadySteps)};
+}
 
 Timing time_workload(const Subject& subject, const Workload& workload) {
   const auto launch = Clock::now();
@@ -142,13 +149,13 @@ Timing time_workload(const Subject& subject, const Workload& workload) {
 Inspection inspect_workload(const Subject& subject, const Workload& workload) {
   Profiler profiler = make_profiler(subject.backend, workload);
   ActivationCheck check(profiler, first_steps(workload, 1, 1));
-  run_watched(check, subject, workload);
+  run_watched(check, subject, workload, false);
   return {profiler.finish(), check.report()};
 }
 
 Profile profile_workload(const Subject& subject, const Workload& workload) {
   Profiler profiler = make_profiler(subject.backend, workload);
-  run_watched(profiler, subject, workload);
+  run_watched(profiler, subject, workload, true);
   return profiler.finish();
 }
 

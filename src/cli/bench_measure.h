@@ -18,10 +18,12 @@ struct Workload {
   int streams = 0;
   int input_tokens = 0;
   int output_tokens = 0;
+  int ways = 1;  // The steps that they are shared among, by stages and replicas.
 
-  // A step in which every stream decodes, and nothing else happens.
+  // A step in which its whole share of the streams decodes, and nothing else happens.
   bool is_steady(const StepShape& shape) const {
-    return shape.generating_seqs == streams && shape.seqs == streams && shape.samples == shape.rows;
+    return shape.generating_seqs >= streams / ways && shape.seqs == shape.generating_seqs &&
+           shape.samples == shape.rows;
   }
 };
 
@@ -29,7 +31,14 @@ struct Subject {
   Backend& backend;
   const Model& model;
   EngineOptions options;
+  Ranks* ranks = nullptr;
+  trace::Recorder* recorder = nullptr;
+
+  // Other ranks profile that workload, if it has streams. See cli/bench_ranks.h.
+  Engine start_engine(const StepCallback& on_step = {}, const Workload& profiled = {}) const;
 };
+
+Profiler make_profiler(Backend& backend, const Workload& workload);
 
 // Sums over the runs.
 struct Timing {
@@ -63,6 +72,7 @@ struct Inspection {
   ActivationReport activations;
 };
 Inspection inspect_workload(const Subject& subject, const Workload& workload);
+// Other ranks then send reports of their own.
 Profile profile_workload(const Subject& subject, const Workload& workload);
 
 // What a graph of one tiny kernel takes between two events: at least the time in which a step's

@@ -39,22 +39,26 @@ std::string decode_lines(const Workload& workload, const Timing& timing, const P
               str("{:.1f} tokens/s, {:.3f} ms a step; memory limit {:.1f} ({:.0f}% reached)",
                   workload.streams / seconds, seconds * 1e3, workload.streams / floor_seconds,
                   100 * floor_seconds / seconds)) +
-         line("step bytes",
-              str("{:.3f} GB of weights, {:.3f} GB of KV, {:.3f} GB of recurrent state",
-                  weights / 1e9, paged / 1e9, fixed / 1e9));
+         line("step bytes", str("{:.3f} GB of weights, {:.3f} GB of KV, {:.3f} GB of fixed state",
+                                weights / 1e9, paged / 1e9, fixed / 1e9));
+}
+
+int steady_tokens(const Timing& timing) {
+  int tokens = 0;
+  for (const auto& [depth, part] : timing.by_depth) tokens += part.tokens;
+  return tokens;
 }
 
 std::string draft_lines(const Workload& workload, const Timing& timing) {
   std::string lines;
-  int tokens = 0;
   for (const auto& [depth, part] : timing.by_depth) {
-    tokens += part.tokens;
     lines += line(
         str("{} drafts", depth),
         str("{} steps of {:.3f} ms, which gave a stream {:.2f} tokens each", part.steps,
             part.seconds / part.steps * 1e3, 1.0 * part.tokens / part.steps / workload.streams));
   }
-  return line("decode", str("{:.1f} tokens/s", tokens / timing.steady_seconds)) + lines;
+  return line("decode", str("{:.1f} tokens/s", steady_tokens(timing) / timing.steady_seconds)) +
+         lines;
 }
 
 std::string idle_line(const Timing& timing, const DeviceLimits& device) {
@@ -75,20 +79,25 @@ std::string op_line(const OpProfile& op, const PhaseProfile& phase, const Device
              op.seconds / phase.steps * 1e3, 100 * op.seconds / phase.total().seconds,
              calls / phase.steps, op.seconds / calls * 1e6, rate / 1e9,
              100 * rate / device.read_bytes_per_second, op.cost.flops / op.seconds / 1e12,
-             op.label);
+             op.part.empty() ? op.label : str("{}: {}", op.part, op.label));
 }
 
-std::string phase_table(std::string_view name, const PhaseProfile& phase,
-                        const DeviceLimits& device) {
-  if (phase.steps == 0) return {};
-  std::string text = str("  {} by op: the mean of {} step{} of {} rows\n", name, phase.steps,
+std::string op_table(std::string_view title, std::vector<OpProfile> ops, const PhaseProfile& phase,
+                     const DeviceLimits& device) {
+  if (ops.empty()) return {};
+  std::string text = str("  {}: the mean of {} step{} of {} rows\n", title, phase.steps,
                          phase.steps == 1 ? "" : "s", phase.rows / phase.steps);
   text += "      ms/step  share  calls   us/call     GB/s  limit  TFLOP/s  op\n";
-  std::vector<OpProfile> ops = phase.ops;
   std::sort(ops.begin(), ops.end(),
             [](const auto& a, const auto& b) { return a.seconds > b.seconds; });
   for (const OpProfile& op : ops) text += op_line(op, phase, device);
   return text + op_line(phase.total(), phase, device);
+}
+
+std::string phase_table(std::string_view name, const PhaseProfile& phase,
+                        const DeviceLimits& device) {
+  return op_table(str("{} by phase", name), phase.parts(), phase, device) +
+         op_table(str("{} by op", name), phase.ops, phase, device);
 }
 
 }  // namespace
@@ -115,7 +124,9 @@ std::string report_inspection(const Inspection& inspection) {
 std::string report_rates(const Workload& workload, const Timing& timing, const Profile& counts,
                          const DeviceLimits& device) {
   std::string text = prefill_line(workload, timing, counts.prefill, device);
-  if (timing.steady_steps > 0 && counts.decode.steps > 0) {
+  if (timing.steady_steps > 0 && workload.ways > 1) {
+    text += line("decode", str("{:.1f} tokens/s", steady_tokens(timing) / timing.steady_seconds));
+  } else if (timing.steady_steps > 0 && counts.decode.steps > 0) {
     const bool drafted = counts.decode.rows > counts.decode.steps * workload.streams;
     text += drafted ? draft_lines(workload, timing)
                     : decode_lines(workload, timing, counts.decode, device);

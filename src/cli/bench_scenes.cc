@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cctype>
 #include <chrono>
 #include <cmath>
@@ -119,10 +120,9 @@ std::string agent(const Subject& subject, int tokens) {
       str("{} conversations of 20 turns, which share {} tokens and add about {} a turn\n", kStreams,
           tokens, tokens / 10);
   for (const bool keeps_reasoning : {true, false}) {
-    size_t prefilled = 0;
-    Engine engine(subject.backend, subject.model, subject.options, [&](const StepRecord& step) {
-      prefilled += step.shape.rows - step.shape.generating_rows;
-    });
+    std::atomic<size_t> prefilled = 0;
+    Engine engine = subject.start_engine(
+        [&](const StepRecord& step) { prefilled += step.shape.rows - step.shape.generating_rows; });
     const auto start = Clock::now();
     std::array<std::future<std::vector<Tokens>>, kStreams> clients;
     for (int i = 0; i < kStreams; ++i) {
@@ -136,7 +136,7 @@ std::string agent(const Subject& subject, int tokens) {
     text +=
         str("  reasoning {}  prefilled {} of {} tokens, {:.3f} times the {} that no earlier "
             "prompt began with, in {:.1f} s\n",
-            keeps_reasoning ? "kept   " : "dropped", prefilled, engine.stats().prompt_tokens,
+            keeps_reasoning ? "kept   " : "dropped", prefilled.load(), engine.stats().prompt_tokens,
             1.0 * prefilled / distinct, distinct, seconds);
   }
   return text;
@@ -147,7 +147,7 @@ constexpr int kAddedTokens = 200;
 
 // The conversations take turns.
 std::string time_turns(const Subject& subject, int tokens, int conversations) {
-  Engine engine(subject.backend, subject.model, subject.options);
+  Engine engine = subject.start_engine();
   std::vector<Tokens> histories(conversations);
   for (int i = 0; i < conversations; ++i) {
     append_random(histories[i], tokens, i, subject);
@@ -175,7 +175,7 @@ std::string resume(const Subject& subject, int tokens) {
   std::string text =
       str("The first token of {} turns that each add {} tokens to {}\n  cached       {}",
           kResumedTurns, kAddedTokens, tokens, time_turns(subject, tokens, 1));
-  if (subject.backend.device().is_host()) return text;
+  if (subject.backend.device().is_host() || subject.ranks != nullptr) return text;
   // The GPU has room for one of two conversations, so each turn must first evict the other.
   const StateLayout& layout = subject.model.state_layout();
   Subject cramped = subject;
@@ -189,7 +189,7 @@ std::string resume(const Subject& subject, int tokens) {
 
 std::string mixed(const Subject& subject, int tokens) {
   constexpr int kInput = 512;
-  Engine engine(subject.backend, subject.model, subject.options);
+  Engine engine = subject.start_engine();
   const int count = std::min(kStreams, engine.limits().max_num_seqs - 1);
   std::vector<Pending> streams;
   for (int i = 0; i < count; ++i) {

@@ -94,9 +94,8 @@ class Chat {
 
 }  // namespace
 
-int run_chat(ModelFlags model_flags, const ChatFlags& flags) {
-  model_flags.engine.max_num_seqs = model_flags.engine.max_num_seqs.value_or(1);
-  const RunningModel model(model_flags, flags.requests, RunningModel::Needs::kChatTemplate);
+int run_chat(const ModelFlags& model_flags, const ChatFlags& flags, Launch& launch) {
+  const RunningModel model(model_flags, flags.requests, RunningModel::Needs::kChatTemplate, launch);
   Chat chat(model.served(), flags);
 
   const bool interactive = isatty(STDIN_FILENO) != 0;

@@ -16,6 +16,6 @@ struct ChatFlags {
 };
 
 // Answers each line of standard input, and returns the exit status.
-int run_chat(ModelFlags model_flags, const ChatFlags& flags);
+int run_chat(const ModelFlags& model_flags, const ChatFlags& flags, Launch& launch);
 
 }  // namespace plait

@@ -1,12 +1,8 @@
-// The one file that includes CLI11. Each value reaches it as text, with our own conversion, which
-// gives plainer errors and spares compiling its templates for every type.
 #include "cli/command_line.h"
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <utility>
 
@@ -16,33 +12,13 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "cli/flag_forms.h"
+#include "cli/flag_group.h"
 #include "cli/vllm_flags.h"
 
 namespace plait {
 namespace {
 
-constexpr int kMaxInt = std::numeric_limits<int>::max();
-
-// Takes a flag's value. Throws Error with what the flag expects.
-using Setter = std::function<void(const std::string&)>;
-
-Setter text(std::string& target) {
-  return [&target](const std::string& value) { target = value; };
-}
-
-template <typename Target, typename Number>
-Setter number(Target& target, Number min, Number max) {
-  return [&target, min, max](const std::string& value) {
-    Number parsed{};
-    const char* end = value.data() + value.size();
-    const auto [stop, error] = std::from_chars(value.data(), end, parsed);
-    if (error != std::errc() || stop != end || !(parsed >= min && parsed <= max)) {
-      throw Error(str("{} from {} to {}", std::is_integral_v<Number> ? "an integer" : "a number",
-                      min, max));
-    }
-    target = parsed;
-  };
-}
+using namespace declaring;
 
 Setter size(std::optional<int>& target, bool may_be_auto = false) {
   return [&target, may_be_auto](const std::string& value) {
@@ -62,69 +38,35 @@ Setter json_list(std::vector<std::string>& target) {
   };
 }
 
-template <typename Enum>
-Setter choice(Enum& target, std::vector<std::pair<std::string, Enum>> choices) {
-  return [&target, choices = std::move(choices)](const std::string& value) {
-    std::string names;
-    for (const auto& [name, meaning] : choices) {
-      if (name == value) return void(target = meaning);
-      names.append(names.empty() ? "one of " : ", ").append(name);
-    }
-    throw Error(names);
-  };
+void add_parallel_flags(CLI::App& app, ParallelFlags& flags) {
+  Layout& layout = flags.layout;
+  const auto count = [](int& target) { return number(target, 1, kMostRanks); };
+  FlagGroup group(app, "Device");
+  group.value("--tensor-parallel-size", "N", "Devices that split each layer. See docs/parallel.md",
+              count(layout.tensor));
+  group.value("--pipeline-parallel-size", "N", "Stages that split the layers",
+              count(layout.pipeline));
+  group.value("--data-parallel-size", "N", "Replicas of all that", count(layout.data));
+
+  FlagGroup more(app, "");
+  more.toggle("--enable-expert-parallel", "", layout.whole_experts);
+  more.value("--decode-context-parallel-size", "N", "", count(layout.context));
+  more.value("--nnodes", "N", "", count(flags.nodes));
+  more.value("--cp-kv-cache-interleave-size", "N", "", count(layout.interleave));
+  more.value("--node-rank", "N", "", number(flags.node, 0, kMostRanks));
+  more.value("--master-addr", "ADDRESS", "",
+             [&flags](const std::string& value) { flags.master_address = value; });
+  more.value("--master-port", "PORT", "", number(flags.master_port, 0, 65535));
+  more.toggle("--headless", "", flags.headless);
+  more.value("--ranks-per-gpu", "N", "", count(flags.ranks_per_gpu));
+  more.value("--child-rank", "N", "", number(flags.child, 1, kMostRanks));
 }
 
-// Flags under one heading of a subcommand's help.
-class Group {
- public:
-  Group(CLI::App& app, std::string title) : app_(app), title_(std::move(title)) {}
-
-  void value(const std::string& flag, const char* placeholder, const char* help, Setter set) {
-    const auto take = [flag, set = std::move(set)](const CLI::results_t& values) {
-      try {
-        set(values.back());
-      } catch (const Error& expected) {
-        throw ConfigError(str("{} takes {}, not \"{}\".", flag, expected.what(), values.back()));
-      }
-      return true;
-    };
-    app_.add_option(flag, CLI::callback_t(take), help)
-        ->type_name(placeholder)
-        ->take_last()
-        ->group(title_);
-  }
-
-  CLI::Option* list(const char* flag, const char* placeholder, const char* help,
-                    std::vector<std::string>& target) {
-    const auto take = [&target](const CLI::results_t& values) {
-      target = values;
-      return true;
-    };
-    return app_.add_option(flag, CLI::callback_t(take), help)
-        ->type_name(placeholder)
-        ->take_all()
-        ->group(title_);
-  }
-
-  // As in vLLM, each has a --no- form.
-  void toggle(const std::string& flag, const char* help, bool& target, bool when_given = true) {
-    const auto set = [&target](bool value) { return [&target, value] { target = value; }; };
-    app_.add_flag_callback(flag, set(when_given), help)->trigger_on_parse()->group(title_);
-    app_.add_flag_callback("--no-" + flag.substr(2), set(!when_given))
-        ->trigger_on_parse()
-        ->group("");
-  }
-
- private:
-  CLI::App& app_;
-  std::string title_;
-};
-
 void add_model_flags(CLI::App& app, ModelFlags& flags) {
-  Group model(app, "Model");
+  FlagGroup model(app, "Model");
   model.value("MODEL", "", "A Hugging Face name, or a folder. Default: Qwen/Qwen3.5-0.8B",
               text(flags.model));
-  model.value("--model", "MODEL", "The same, as a flag", [&app, &flags](const std::string& value) {
+  FlagGroup(app, "").value("--model", "MODEL", "", [&app, &flags](const std::string& value) {
     if (app.count("MODEL") == 0) flags.model = value;
   });
   // to_plain_flags has dealt with it, so this is for the help.
@@ -135,11 +77,16 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
               choice(flags.load_format, {{"auto", LoadFormat::kAuto},
                                          {"safetensors", LoadFormat::kAuto},
                                          {"dummy", LoadFormat::kDummy}}));
-  model.value("--kv-cache-dtype", "TYPE", "auto (bfloat16), or fp8 for half the size",
-              choice(flags.state.cache, {{"auto", DType::kBF16},
+  model.value("--kv-cache-dtype", "TYPE", "auto (the model's own), bfloat16 or fp8",
+              choice(flags.state.cache, {{"auto", std::nullopt},
                                          {"bfloat16", DType::kBF16},
                                          {"fp8", DType::kF8E4M3},
-                                         {"fp8_e4m3", DType::kF8E4M3}}));
+                                         {"fp8_e4m3", DType::kF8E4M3},
+                                         {"fp8_ds_mla", DType::kF8E4M3}}));
+  FlagGroup(app, "").value(
+      "--dtype", "TYPE", "",
+      choice(flags.formats.activations,
+             {{"auto", DType::kBF16}, {"bfloat16", DType::kBF16}, {"float32", DType::kF32}}));
   model.value("--mamba-ssm-cache-dtype", "TYPE",
               "Of recurrent state: auto (float32), bfloat16 or float16",
               choice(flags.state.recurrent, {{"auto", DType::kF32},
@@ -152,23 +99,25 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
   model.toggle("--requantize", "Let them convert a quantised one too", flags.formats.requantize);
   model.value("--activation-dtype", "TYPE", "auto, or bfloat16 not to quantise activations",
               choice(flags.formats.bf16_activations, {{"auto", false}, {"bfloat16", true}}));
-  model.value("--speculative-config", "JSON", "A drafter. Default: MTP, unless --no-speculation",
+  model.value("--speculative-config", "JSON",
+              "A drafter. Default: built-in, unless --no-speculation",
               text(flags.speculation.config));
   app.add_flag("--no-speculation", flags.speculation.off)->group("");
 
-  Group device(app, "Device");
-  device.value("--device", "NAME", "auto, cpu, cuda, or reference (slow, in FP64)",
+  FlagGroup device(app, "Device");
+  device.value("--device", "NAME", "auto, cpu, cuda, xpu, or reference (slow, in FP64)",
                choice(flags.device, {{"auto", DeviceChoice::kAuto},
                                      {"cpu", DeviceChoice::kCpu},
                                      {"cuda", DeviceChoice::kCuda},
+                                     {"xpu", DeviceChoice::kXpu},
                                      {"reference", DeviceChoice::kReference}}));
   device.value("--threads", "N", "For the CPU. Default: every core",
                number(flags.threads, 1, 1024));
-  device.toggle("--portable-kernels", "Use the kernels for older GPUs on Hopper too",
-                flags.portable_kernels);
+  FlagGroup(app, "").toggle("--portable-kernels", "", flags.portable_kernels);
+  add_parallel_flags(app, flags.parallel);
 
   EngineOptions& options = flags.engine;
-  Group engine(app, "Engine (the defaults fit the machine)");
+  FlagGroup engine(app, "Engine (the defaults fit the machine)");
   engine.value("--max-model-len", "SIZE", "Tokens of a prompt and its answer together",
                size(options.max_model_len, true));
   engine.value("--max-num-seqs", "SIZE", "Sequences that run at once", size(options.max_num_seqs));
@@ -190,8 +139,24 @@ void add_model_flags(CLI::App& app, ModelFlags& flags) {
                number(options.seed, uint64_t{0}, std::numeric_limits<uint64_t>::max()));
 }
 
-Group add_request_flags(CLI::App& app, RequestFlags& flags) {
-  Group group(app, "Requests");
+// A flag that only refines another would be ignored without it.
+void check_watch_flags(const CLI::App& app, const WatchFlags& flags) {
+  const bool timeline = !flags.timing.file.empty() || !flags.timing.folder.empty();
+  for (const auto& [main, given] : {std::pair{"--trace", flags.trace.writes()},
+                                    {"--timeline", timeline},
+                                    {"--log-step-timing", flags.timing.logs}}) {
+    for (const CLI::Option* option : app.get_options()) {
+      const std::string name = "--" + option->get_single_name();
+      if (given || option->count() == 0 || !name.starts_with(str("{}-", main))) continue;
+      throw ConfigError(str("{} has no effect without {}. Add that, or drop it.", name, main));
+    }
+  }
+  if (flags.trace.writes() && flags.trace.file == flags.timing.file)
+    throw ConfigError("--trace and --timeline name one file. Give each its own.");
+}
+
+FlagGroup add_request_flags(CLI::App& app, RequestFlags& flags) {
+  FlagGroup group(app, "Requests");
   group.value("--tokenizer", "MODEL", "Take the tokenizer and template from here",
               text(flags.tokenizer));
   group.value("--tokenizer-mode", "MODE", "auto, hf, or deepseek_v41 for that family's prompts",
@@ -216,9 +181,8 @@ Group add_request_flags(CLI::App& app, RequestFlags& flags) {
 }
 
 void add_api_flags(CLI::App& app, RequestFlags& flags, EngineOptions& engine) {
-  Group group = add_request_flags(app, flags);
-  group.value("--reasoning-config", "JSON", "Its markers must be <think> and </think>",
-              text(flags.reasoning_config));
+  FlagGroup group = add_request_flags(app, flags);
+  FlagGroup(app, "").value("--reasoning-config", "JSON", "", text(flags.reasoning_config));
   group.value("--tool-call-parser", "NAME",
               "qwen3_xml, hermes, llama3_json, deepseek_v41 or none. Default: likewise",
               choice(flags.tool_call_parser, {{"qwen3_xml", ToolFormat::kQwenXml},
@@ -250,8 +214,8 @@ void add_api_flags(CLI::App& app, RequestFlags& flags, EngineOptions& engine) {
                                          {"pooling", RunnerChoice::kPooling}}));
   group.value("--pooler-config", "JSON", R"({"pooling_type": "LAST"} or "MEAN")",
               text(flags.task.pooler_config));
-  Group(app, "").value("--grammar-timeout", "SECONDS", "",
-                       number(flags.api.grammar_timeout, 0.01, 1e6));
+  FlagGroup(app, "").value("--grammar-timeout", "SECONDS", "",
+                           number(flags.api.grammar_timeout, 0.01, 1e6));
 }
 
 // Rare, and so not in the help.
@@ -269,7 +233,7 @@ void add_connection_flags(CLI::App& app, http::ServerOptions& options) {
       target = std::chrono::milliseconds(std::llround(1000 * count));
     };
   };
-  Group hidden(app, "");
+  FlagGroup hidden(app, "");
   hidden.value("--ssl-certfile", "FILE", "", file(options.certificate_file));
   hidden.value("--ssl-keyfile", "FILE", "", file(options.key_file));
   hidden.value("--max-connections", "N", "", number(options.max_connections, 1, kMaxInt));
@@ -284,7 +248,7 @@ void add_connection_flags(CLI::App& app, http::ServerOptions& options) {
 
 void add_serve_flags(CLI::App& app, ServeFlags& flags, EngineOptions& engine) {
   add_api_flags(app, flags.requests, engine);
-  Group server(app, "Server");
+  FlagGroup server(app, "Server");
   server.value("--host", "ADDRESS", "Default: 127.0.0.1. 0.0.0.0 is open to the network",
                text(flags.http.host));
   server.value("--port", "PORT", "Default: 8000. 0 takes a free one",
@@ -315,7 +279,7 @@ void add_serve_flags(CLI::App& app, ServeFlags& flags, EngineOptions& engine) {
                number(flags.shutdown_timeout_s, 0, kMaxInt));
   server.toggle("--disable-log-stats", "Do not log rates every 10 s", flags.log_stats, false);
   add_connection_flags(app, flags.http);
-  app.footer("docs/flags.md has --ssl-certfile, the limits, and vLLM's other flags.");
+  app.footer("docs/flags.md has --ssl-certfile, --trace, the limits, and vLLM's other flags.");
 }
 
 void add_batch_flags(CLI::App& app, BatchFlags& flags, EngineOptions& engine) {
@@ -323,7 +287,7 @@ void add_batch_flags(CLI::App& app, BatchFlags& flags, EngineOptions& engine) {
   const auto path = [](std::string& target) -> Setter {
     return [&target](const std::string& value) { target = expand_home(value); };
   };
-  Group batch(app, "Batch");
+  FlagGroup batch(app, "Batch");
   batch.value("-i,--input-file", "FILE", "Requests, in OpenAI's batch format",
               path(flags.input_file));
   batch.value("-o,--output-file", "FILE", "Results. FILE.progress lets a run resume",
@@ -340,7 +304,7 @@ void add_batch_flags(CLI::App& app, BatchFlags& flags, EngineOptions& engine) {
 
 void add_chat_flags(CLI::App& app, ChatFlags& flags) {
   add_request_flags(app, flags.requests);
-  Group chat(app, "Chat");
+  FlagGroup chat(app, "Chat");
   chat.value("--system-prompt", "TEXT", "Opens the conversation", text(flags.system_prompt));
   chat.value("--temperature", "T", "0 is greedy. Default: the model's",
              number(flags.temperature, 0.0F, 2.0F));
@@ -348,14 +312,69 @@ void add_chat_flags(CLI::App& app, ChatFlags& flags) {
 }
 
 void add_bench_flags(CLI::App& app, BenchOptions& options) {
-  Group bench(app, "Bench");
+  FlagGroup bench(app, "Bench");
   bench.list("--workload", "STREAMS:IN:OUT", "Or agent, resume or mixed. May be repeated",
              options.workloads);
   bench.toggle("--profile", "Also time each op", options.profile);
   // Accepted for the sake of vLLM's launch lines.
-  Group(app, "").value("--tokenizer-mode", "MODE", "", [](const std::string& mode) {
+  FlagGroup(app, "").value("--tokenizer-mode", "MODE", "", [](const std::string& mode) {
     if (mode != "auto" && mode != "hf") throw Error("auto or hf here, since bench has no text");
   });
+}
+
+void add_check_flags(CLI::App& app, CheckFlags& flags) {
+  FlagGroup check(app, "Check");
+  check.value("--tolerance", "SHARE", "Against the CPU. Default: 0.25",
+              number(flags.tolerance, 0.0, 2.0));
+  check.toggle("--skip-cpu", "Do not load the model a second time, on the CPU", flags.against_cpu,
+               false);
+}
+
+CLI::App& add_trace_commands(CLI::App& app, DiffFlags& diff, ExpertsFlags& experts,
+                             ReplayFlags& replay) {
+  CLI::App& trace = *app.add_subcommand("trace", "Compare, replay or sum up the files of --trace");
+  trace.require_subcommand(1);
+  const auto file = [](CLI::App& command, const char* name, const char* help, std::string& target) {
+    FlagGroup(command, "Traces").value(name, "", help, text(target));
+    command.get_option(name)->required();
+  };
+  const auto tolerance = [](CLI::App& command, std::optional<double>& target) {
+    FlagGroup(command, "Traces")
+        .value("--tolerance", "SHARE",
+               "For other devices or layouts, such as 0.25. Default: equal bits",
+               number(target, 0.0, 2.0));
+  };
+  CLI::App& differ = *trace.add_subcommand("diff", "Show where two traces first part");
+  file(differ, "A", "A trace", diff.a);
+  file(differ, "B", "Another", diff.b);
+  tolerance(differ, diff.tolerance);
+  file(*trace.add_subcommand("experts", "Show the load of each layer's experts"), "FILE", "A trace",
+       experts.file);
+  CLI::App& replayer = *trace.add_subcommand(
+      "replay", "Run a trace's steps again, and compare. Other flags follow FILE");
+  file(replayer, "FILE", "A trace. Its model and layout are the defaults", replay.file);
+  tolerance(replayer, replay.tolerance);
+  return replayer;
+}
+
+// Those that are given come later, and so win.
+std::vector<std::string> with_recorded_arguments(std::vector<std::string> arguments) {
+  if (arguments.size() < 3 || arguments[0] != "trace" || arguments[1] != "replay") return arguments;
+  if (arguments[2] == "--help" || arguments[2] == "-h") return arguments;
+  if (arguments[2].starts_with("-"))
+    throw ConfigError("Name the trace first: plait trace replay FILE [FLAG...].");
+  const std::vector<std::string> recorded = recorded_arguments(arguments[2]);
+  arguments.insert(arguments.begin() + 3, recorded.begin(), recorded.end());
+  return arguments;
+}
+
+// The innermost that was named.
+const CLI::App& chosen_command(const CLI::App& app) {
+  return app.get_subcommands().empty() ? app : chosen_command(*app.get_subcommands().front());
+}
+
+std::string full_name(const CLI::App& app) {
+  return (app.get_parent() != nullptr ? full_name(*app.get_parent()) + ' ' : "") + app.get_name();
 }
 
 void check_tokenizer_flags(const RequestFlags& flags) {
@@ -381,9 +400,9 @@ void refuse_unknown_flag(const CLI::App& app) {
     for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
     const std::string flag = argument.substr(0, argument.find('='));
     const std::string nearest = nearest_name(flag, names);
-    throw ConfigError(str("There is no flag {}. {}See `plait {} --help`.", flag,
+    throw ConfigError(str("There is no flag {}. {}See `{} --help`.", flag,
                           nearest.empty() ? "" : str("Did you mean {}? ", nearest),
-                          app.get_name()));
+                          full_name(app)));
   }
 }
 
@@ -394,6 +413,11 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
   ServeFlags serve;
   ChatFlags chat;
   BenchOptions bench;
+  CheckFlags check;
+  DiffFlags diff;
+  ExpertsFlags experts;
+  ReplayFlags replay;
+  std::optional<std::string> profiler_config;
   BatchFlags batch;
 
   CLI::App app("An inference server for hybrid language models.", "plait");
@@ -406,13 +430,30 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
     add_model_flags(added, model);
     return added;
   };
-  add_serve_flags(subcommand("serve", "Serve a model over OpenAI's and Anthropic's APIs"), serve,
-                  model.engine);
-  add_chat_flags(subcommand("chat", "Talk to a model in the terminal"), chat);
-  add_batch_flags(subcommand("run-batch", "Answer a file of requests"), batch, model.engine);
-  add_bench_flags(subcommand("bench", "Measure prefill and decode rates"), bench);
+  CLI::App& server = subcommand("serve", "Serve a model over OpenAI's and Anthropic's APIs");
+  add_serve_flags(server, serve, model.engine);
+  add_watch_flags(server, model.watch);
+  FlagGroup(server, "").value("--profiler-config", "JSON", "", [&](const std::string& value) {
+    profiler_config = value;
+  });
+  CLI::App& chatter = subcommand("chat", "Talk to a model in the terminal");
+  add_chat_flags(chatter, chat);
+  add_watch_flags(chatter, model.watch);
+  CLI::App& batcher = subcommand("run-batch", "Answer a file of requests");
+  add_batch_flags(batcher, batch, model.engine);
+  add_watch_flags(batcher, model.watch);
+  CLI::App& bencher = subcommand("bench", "Measure prefill and decode rates");
+  add_bench_flags(bencher, bench);
+  add_timing_flags(bencher, model.watch.timing);
+  CLI::App& checker =
+      subcommand("check", "Test that a model gives the same bits here, however it is run");
+  add_check_flags(checker, check);
+  CLI::App& replayer = add_trace_commands(app, diff, experts, replay);
+  add_model_flags(replayer, model);
+  add_trace_flags(replayer, model.watch.trace);
 
-  ScreenedArguments screened = screen_vllm_flags(to_plain_flags(arguments));
+  ScreenedArguments screened =
+      screen_vllm_flags(with_recorded_arguments(to_plain_flags(arguments)));
   if (arguments.empty()) screened.arguments = {"--help"};
   std::ranges::reverse(screened.arguments);  // CLI11 takes them from the back.
   try {
@@ -422,19 +463,40 @@ std::optional<Command> parse_command_line(const std::vector<std::string>& argume
     app.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    const auto chosen = app.get_subcommands();
-    if (!chosen.empty()) refuse_unknown_flag(*chosen.front());
-    throw ConfigError(str("{}. See `plait {}--help`.", error.what(),
-                          chosen.empty() ? "" : chosen.front()->get_name() + " "));
+    const CLI::App& chosen = chosen_command(app);
+    if (&chosen != &app) refuse_unknown_flag(chosen);
+    throw ConfigError(str("{}. See `{} --help`.", error.what(), full_name(chosen)));
   }
+  const CLI::App& chosen = chosen_command(app);
+  if (profiler_config) {
+    const std::string notice = read_profiler_config(*profiler_config, model.watch.timing);
+    if (!notice.empty()) screened.notices.push_back(notice);
+  }
+  check_watch_flags(chosen, model.watch);
   check_tokenizer_flags(serve.requests);
   check_tokenizer_flags(batch.requests);
+  if (model.parallel.layout.whole_experts && model.parallel.layout.tensor == 1) {
+    screened.notices.emplace_back(
+        "--enable-expert-parallel has no effect without a --tensor-parallel-size above 1.");
+  }
+  if (model.parallel.child) screened.notices.clear();  // Its parent has given them.
   for (const std::string& notice : screened.notices) log_warning("{}", notice);
 
-  if (app.got_subcommand("serve")) return Command{model, serve};
-  if (app.got_subcommand("chat")) return Command{model, chat};
-  if (app.got_subcommand("run-batch")) return Command{model, batch};
-  return Command{model, bench};
+  if (&chosen == &server) return Command{model, serve};
+  if (&chosen == &batcher) return Command{model, batch};
+  if (&chosen == &bencher) return Command{model, bench};
+  if (chosen.get_name() == "diff") return Command{model, diff};
+  if (chosen.get_name() == "experts") return Command{model, experts};
+  if (&chosen != &chatter && !model.watch.trace.writes())
+    model.watch.trace.file = trace::kFileToCome;
+  model.watch.forced = &chosen == &replayer;
+  if (&chosen == &replayer) return Command{model, replay};
+  if (&chosen == &checker) {
+    model.watch.trace.check_finite = model.speculation.or_look_up = true;
+    return Command{model, check};
+  }
+  model.engine.max_num_seqs = model.engine.max_num_seqs.value_or(1);
+  return Command{model, chat};
 }
 
 }  // namespace plait

@@ -8,14 +8,18 @@
 
 #include "cli/bench.h"
 #include "cli/chat.h"
+#include "cli/check.h"
 #include "cli/run_batch.h"
 #include "cli/serve.h"
+#include "cli/trace_commands.h"
 
 namespace plait {
 
 struct Command {
   ModelFlags model;
-  std::variant<ServeFlags, ChatFlags, BenchOptions, BatchFlags> action;
+  std::variant<ServeFlags, ChatFlags, BenchOptions, CheckFlags, ReplayFlags, DiffFlags,
+               ExpertsFlags, BatchFlags>
+      action;
 };
 
 // `arguments` lacks the program's name. Nothing, after printing, for --help and --version. Throws

@@ -25,11 +25,14 @@ std::string flag_of(const std::string& argument) {
 }
 
 std::string spell_out(std::string argument) {
-  static constexpr std::array<std::array<std::string_view, 2>, 6> kShortForms{{
+  static constexpr std::array<std::array<std::string_view, 2>, 9> kShortForms{{
       {"-sc", "--speculative-config"},
       {"-tp", "--tensor-parallel-size"},
       {"-dp", "--data-parallel-size"},
       {"-pp", "--pipeline-parallel-size"},
+      {"-dcp", "--decode-context-parallel-size"},
+      {"-n", "--nnodes"},
+      {"-r", "--node-rank"},
       {"-cc", "--compilation-config"},
       {"-q", "--quantization"},
   }};

@@ -50,7 +50,8 @@ Json settings_of(const ModelFlags& model, const RequestFlags& requests) {
       {"--hf-overrides", model.hf_overrides},
       {"--quantization", model.formats.quantization},
       {"--activation-dtype", model.formats.bf16_activations},
-      {"--kv-cache-dtype", name_of(model.state.cache)},
+      {"--kv-cache-dtype", name_of(model.state.cache.value_or(DType::kBF16))},
+      {"--kv-cache-dtype (auto or not)", !model.state.cache},
       {"--mamba-ssm-cache-dtype", name_of(model.state.recurrent)},
       {"--seed", or_null(model.engine.seed)},
       {"--logprobs-mode", model.engine.logprobs_mode},
@@ -93,16 +94,17 @@ struct Tally {
 };
 
 // Returns the signal that cut it short, or 0.
-int answer(const ModelFlags& model_flags, const BatchFlags& flags,
+int answer(const ModelFlags& model_flags, const BatchFlags& flags, Launch& launch,
            std::deque<const batch::Line*> lines, batch::Results& results, Tally& tally) {
   constexpr auto kPeriod = 5s;
-  RunningModel model(model_flags, flags.requests, RunningModel::Needs::kNothing);
+  RunningModel model(model_flags, flags.requests, RunningModel::Needs::kNothing, launch);
   const Engine& engine = *model.served().engine;
   Api api(model.served(), {}, {});
   SignalCatcher signals({SIGINT, SIGTERM});
   // Twice what runs, so that the engine has the next ones at hand.
-  const auto window = static_cast<size_t>(
-      std::min(2 * engine.limits().max_num_seqs, engine.limits().max_num_queued_reqs));
+  const auto window =
+      static_cast<size_t>(std::min(2 * engine.limits().max_num_seqs * engine.limits().replicas,
+                                   engine.limits().max_num_queued_reqs));
   batch::Dispatcher dispatcher(api, std::move(lines),
                                {window, model_flags.engine.seed, [&] { signals.wake(); }});
 
@@ -130,7 +132,7 @@ int answer(const ModelFlags& model_flags, const BatchFlags& flags,
 
 }  // namespace
 
-int run_batch(const ModelFlags& model_flags, const BatchFlags& flags) {
+int run_batch(const ModelFlags& model_flags, const BatchFlags& flags, Launch& launch) {
   check_paths(flags);
   std::signal(SIGPIPE, SIG_IGN);  // A log's reader may leave.
   std::signal(SIGXFSZ, SIG_IGN);  // The write fails instead, and says why.
@@ -147,7 +149,7 @@ int run_batch(const ModelFlags& model_flags, const BatchFlags& flags) {
              results.progress_path().string());
   }
   if (!lines.empty()) {
-    if (const int signal = answer(model_flags, flags, std::move(lines), results, tally)) {
+    if (const int signal = answer(model_flags, flags, launch, std::move(lines), results, tally)) {
       results.sync();
       log_info("Stopped after {} of {} requests. Run the same command to go on.", tally.ended(),
                tally.total);

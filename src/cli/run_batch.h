@@ -15,6 +15,6 @@ struct BatchFlags {
 };
 
 // Returns 0, 2 if some lines failed, or 128 plus the signal that interrupted it.
-int run_batch(const ModelFlags& model_flags, const BatchFlags& flags);
+int run_batch(const ModelFlags& model_flags, const BatchFlags& flags, Launch& launch);
 
 }  // namespace plait

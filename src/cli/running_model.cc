@@ -142,8 +142,8 @@ void report(const ServedModel& served) {
 }  // namespace
 
 RunningModel::RunningModel(const ModelFlags& model_flags, const RequestFlags& request_flags,
-                           Needs needs)
-    : startup_(model_flags),
+                           Needs needs, Launch& launch)
+    : startup_(model_flags, &launch),
       served_{.names = request_flags.served_model_names,
               .source = model_flags.model,
               .vocabulary = startup_.info().vocabulary,
@@ -169,10 +169,17 @@ RunningModel::RunningModel(const ModelFlags& model_flags, const RequestFlags& re
   served_.defaults = choose_defaults(request_flags, startup_.folder(), served_);
   check_default_sampling(served_);
 
+  recorder_ = startup_.make_recorder(model_flags);
+  served_.recorder = recorder_.get();
+  if (const trace::TraceOptions& trace = model_flags.watch.trace; trace.writes()) {
+    log_warning("{} will hold prompts and answers, so only its owner can read it.",
+                trace.file.string());
+  }
   const Model& model = startup_.load();
   EngineOptions options = startup_.engine_options();
   options.pooling = served_.task == Task::kEmbed;
-  served_.engine = &engine_.emplace(startup_.backend(), model, options);
+  served_.engine = &engine_.emplace(startup_.backend(), model, options, nullptr, startup_.ranks(),
+                                    recorder_.get());
   served_.metrics = std::make_shared<Metrics>(served_.names.front(), *engine_);
   report(served_);
 }

@@ -38,7 +38,8 @@ class RunningModel {
   enum class Needs : uint8_t { kNothing, kChatTemplate };
 
   // Loads everything, and reports on it. Throws ConfigError.
-  RunningModel(const ModelFlags& model_flags, const RequestFlags& request_flags, Needs needs);
+  RunningModel(const ModelFlags& model_flags, const RequestFlags& request_flags, Needs needs,
+               Launch& launch);
 
   const ServedModel& served() const { return served_; }
 
@@ -47,6 +48,7 @@ class RunningModel {
 
  private:
   Startup startup_;
+  std::unique_ptr<trace::Recorder> recorder_;
   std::stop_source shutdown_;
   ServedModel served_;
   std::optional<Engine> engine_;

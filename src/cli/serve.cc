@@ -96,7 +96,8 @@ class ActivityLog {
           "Prefill {:.0f} tokens/s, decode {:.1f} tokens/s, {} running, {} waiting, cache "
           "{:.1f}% in use, {:.1f}% of prompts cached",
           (prompt - cached) / seconds, (now.generated_tokens - last_.generated_tokens) / seconds,
-          now.running, now.waiting, 100.0 * now.used_blocks / engine_.memory().blocks,
+          now.running, now.waiting,
+          100.0 * now.used_blocks / engine_.memory().blocks / engine_.limits().replicas,
           100 * cached / std::max(prompt, 1.0));
     }
     last_ = now;
@@ -118,13 +119,13 @@ void drain(const http::Server& server, SignalCatcher& signals, std::chrono::seco
 
 }  // namespace
 
-int run_serve(const ModelFlags& model_flags, const ServeFlags& flags) {
+int run_serve(const ModelFlags& model_flags, const ServeFlags& flags, Launch& launch) {
   const Access access = with_key_from_environment(flags.access);
   std::signal(SIGPIPE, SIG_IGN);  // A log's reader may leave.
 
   http::Server server(with_room_for_clients(flags.http));
   warn_if_open(server, access);
-  RunningModel model(model_flags, flags.requests, RunningModel::Needs::kNothing);
+  RunningModel model(model_flags, flags.requests, RunningModel::Needs::kNothing, launch);
   Api api(model.served(), access, flags.root_path);
   SignalCatcher signals({SIGINT, SIGTERM});
   server.start(api);

@@ -17,6 +17,6 @@ struct ServeFlags {
 };
 
 // Serves until a signal comes, and returns the exit status.
-int run_serve(const ModelFlags& model_flags, const ServeFlags& flags);
+int run_serve(const ModelFlags& model_flags, const ServeFlags& flags, Launch& launch);
 
 }  // namespace plait

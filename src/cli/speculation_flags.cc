@@ -19,7 +19,7 @@ namespace {
 constexpr std::string_view kFlag = "--speculative-config";
 
 DraftMethod method_of(const std::string& name) {
-  constexpr std::array<std::pair<std::string_view, DraftMethod>, 8> kMethods{{
+  constexpr std::array<std::pair<std::string_view, DraftMethod>, 9> kMethods{{
       {"mtp", DraftMethod::kMtp},
       {"qwen3_next_mtp", DraftMethod::kMtp},
       {"qwen3_5_mtp", DraftMethod::kMtp},
@@ -28,12 +28,14 @@ DraftMethod method_of(const std::string& name) {
       {"draft_model", DraftMethod::kDraftModel},
       {"eagle3", DraftMethod::kEagle3},
       {"dflash", DraftMethod::kDFlash},
+      {"dspark", DraftMethod::kDSpark},
   }};
   for (const auto& [known, method] : kMethods) {
     if (name == known) return method;
   }
   throw RequestError(
-      str("the method \"{}\" is not implemented. Use mtp, ngram, draft_model, eagle3 or dflash.",
+      str("the method \"{}\" is not implemented. Use mtp, ngram, draft_model, eagle3, dflash or "
+          "dspark.",
           name));
 }
 
@@ -87,7 +89,8 @@ SpeculationRequest read_config(const Json& config) {
                                            : DraftMethod::kAuto;
   options.drafts = fields.integer("num_speculative_tokens", 1, kMaxDrafts);
   const bool looks_up = options.method == DraftMethod::kNgram;
-  if (!request.model.empty() && (looks_up || options.method == DraftMethod::kMtp)) {
+  if (!request.model.empty() &&
+      (looks_up || options.method == DraftMethod::kMtp || options.method == DraftMethod::kDSpark)) {
     throw RequestError(str("the method {} takes no `model`. Drop it.", name_of(options.method)));
   }
   if (request.model.empty() && !request.revision.empty()) {
@@ -108,7 +111,8 @@ SpeculationRequest read_config(const Json& config) {
 
 SpeculationRequest read_speculation(const SpeculationFlags& flags) {
   if (flags.config.empty())
-    return {{.method = flags.off ? DraftMethod::kNone : DraftMethod::kAuto}};
+    return {{.method = flags.off ? DraftMethod::kNone : DraftMethod::kAuto,
+             .or_look_up = flags.or_look_up}};
   if (flags.off)
     throw ConfigError(str("--no-speculation contradicts {}. Drop one of them.", kFlag));
   const Json config = parse_object_flag(kFlag, flags.config);

@@ -10,6 +10,7 @@ namespace plait {
 struct SpeculationFlags {
   std::string config;
   bool off = false;
+  bool or_look_up = false;  // Without either flag, a model with no drafter of its own gets ngram.
 };
 
 struct SpeculationRequest {

@@ -31,14 +31,13 @@ struct Rule {
 
 constexpr bool kSwitch = false;
 constexpr bool kValue = true;
-constexpr std::string_view kOneDevice = "Plait runs on one device";
 
 // The first rule that names a flag applies.
 constexpr auto kRules = std::to_array<Rule>({
     {Treatment::kTuning, kSwitch,
      "trust-remote-code async-scheduling enable-chunked-prefill enable-flashinfer-autotune "
      "disable-hybrid-kv-cache-manager disable-custom-all-reduce disable-cascade-attn "
-     "enable-expert-parallel skip-mm-profiling disable-log-requests enable-log-requests "
+     "skip-mm-profiling disable-log-requests enable-log-requests "
      "enable-log-outputs disable-uvicorn-access-log"},
     {Treatment::kTuning, kValue,
      "mm-encoder-tp-mode mm-processor-* limit-mm-per-prompt moe-backend attention-backend "
@@ -47,10 +46,6 @@ constexpr auto kRules = std::to_array<Rule>({
      "swap-space api-server-count uvicorn-log-level max-log-len prefix-caching-hash-algo"},
 
     {Treatment::kAlways, kSwitch, "language-model-only enable-auto-tool-choice"},
-    {Treatment::kAlways, kValue,
-     "tensor-parallel-size data-parallel-size pipeline-parallel-size nnodes", "1", kOneDevice},
-    {Treatment::kAlways, kValue, "dtype", "auto bfloat16",
-     "weights keep their stored precision, and activations are BF16"},
     {Treatment::kAlways, kValue, "kv-offloading-backend", "native", "Plait has its own"},
     {Treatment::kAlways, kValue, "convert", "auto none embed", "use --runner pooling"},
     {Treatment::kAlways, kValue, "allowed-methods allowed-headers", R"(["*"])", "all are allowed"},

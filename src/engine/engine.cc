@@ -3,9 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -14,8 +12,8 @@
 #include "base/log.h"
 #include "engine/fit.h"
 #include "engine/outlets.h"
-#include "engine/step_loop.h"
-#include "engine/watchdog.h"
+#include "engine/replica.h"
+#include "engine/router.h"
 
 namespace plait {
 namespace {
@@ -48,29 +46,47 @@ int checked_max_length(const Request& request, int max_model_len) {
   return request.max_tokens ? static_cast<int>(prompt) + least_output : max_model_len;
 }
 
+// The first few, which have one prompt and one scope.
+std::span<Arrival> first_twins(std::span<Arrival> arrivals) {
+  const SequenceSpec& first = arrivals.front().spec;
+  return {arrivals.begin(),
+          std::find_if(arrivals.begin() + 1, arrivals.end(), [&](const Arrival& other) {
+            return other.spec.cache_scope != first.cache_scope || other.spec.prompt != first.prompt;
+          })};
+}
+
 // Without a prefix cache, only neighbours with one prompt share work, in a scope of their own.
-void share_only_among_twins(std::span<Arrival> arrivals) {
-  while (!arrivals.empty()) {
-    const SequenceSpec& first = arrivals.front().spec;
-    const auto other = std::ranges::find_if(arrivals, [&](const Arrival& arrival) {
-      return arrival.spec.cache_scope != first.cache_scope || arrival.spec.prompt != first.prompt;
-    });
-    const std::span twins(arrivals.begin(), other);
-    for (Arrival& twin : twins) {
-      twin.spec.cache_scope =
-          twins.size() > 1 ? std::optional(std::to_string(first.id)) : std::nullopt;
-      twin.spec.boundaries.clear();
-    }
-    arrivals = arrivals.subspan(twins.size());
+void share_only_among(std::span<Arrival> twins) {
+  for (Arrival& twin : twins) {
+    twin.spec.cache_scope =
+        twins.size() > 1 ? std::optional(std::to_string(twins.front().spec.id)) : std::nullopt;
+    twin.spec.boundaries.clear();
   }
 }
 
 }  // namespace
 
+EngineStats& EngineStats::operator+=(const EngineStats& other) {
+  using S = EngineStats;
+  for (const auto count :
+       {&S::running, &S::waiting, &S::used_blocks, &S::cached_blocks, &S::offloaded_blocks})
+    this->*count += other.*count;
+  for (const auto total :
+       {&S::steps, &S::prompt_tokens, &S::cached_tokens, &S::generated_tokens, &S::preemptions,
+        &S::restored_blocks, &S::rows, &S::draft_rounds, &S::drafts})
+    this->*total += other.*total;
+  std::ranges::transform(steps_by_rows, other.steps_by_rows, steps_by_rows.begin(), std::plus());
+  std::ranges::transform(accepted_drafts, other.accepted_drafts, accepted_drafts.begin(),
+                         std::plus());
+  return *this;
+}
+
 class Engine::Impl {
  public:
-  Impl(Backend& backend, const Model& model, const EngineOptions& options, StepCallback on_step)
-      : fit_(fit_to_device(backend, model, options)),
+  Impl(Backend& backend, const Model& model, const EngineOptions& options,
+       const StepCallback& on_step, Ranks* ranks, trace::Recorder* recorder)
+      : fit_(fit_all(backend, model, options, ranks)),
+        ranks_(ranks),
         vocabulary_(model.info().vocabulary),
         pooling_(options.pooling),
         has_head_(model.info().has_head),
@@ -78,10 +94,18 @@ class Engine::Impl {
         caches_(options.enable_prefix_caching),
         prioritizes_(options.scheduling_policy == SchedulingPolicy::kPriority),
         seed_(options.seed ? *options.seed : random_seed()),
-        loop_(backend, model, fit_, options, std::move(on_step)),
-        watchdog_(std::chrono::duration<double>(fit_.engine.step_timeout), [this] { on_stall(); }) {
-    fit_.memory.graphs = loop_.graphs();
-    thread_ = std::thread([this] { run(); });
+        router_(fit_.engine.replicas, fit_.memory.blocks) {
+    if (recorder != nullptr)
+      recorder->begin(fit_.limits, options.pooling, fit_.cache.host_blocks > 0);
+    const auto on_failure = [this](const std::string& reason) {
+      if (fail(reason) && ranks_ != nullptr) ranks_->fail(reason);
+    };
+    for (int index = 0; index < fit_.engine.replicas; ++index) {
+      replicas_.push_back(std::make_unique<Replica>(backend, model, fit_, options, on_step, ranks,
+                                                    recorder, index, on_failure));
+    }
+    fit_.memory.graphs = replicas_.front()->graphs();
+    if (ranks != nullptr) ranks->on_fault([this](const std::string& reason) { fail(reason); });
   }
 
   void stop() {
@@ -89,8 +113,8 @@ class Engine::Impl {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
     }
-    wake_.notify_one();
-    thread_.join();
+    for (const auto& replica : replicas_) replica->stop();
+    if (ranks_ != nullptr) ranks_->on_fault({});
   }
 
   std::vector<RequestId> submit(std::vector<Request> requests) {
@@ -108,32 +132,27 @@ class Engine::Impl {
       spec.settings = sampler_settings(requests[i].sampling, keyed_bits(seed_, spec.id));
       arrivals[i].on_output = outlets_.open(spec.id, std::move(arrivals[i].on_output));
     }
-    if (!caches_) share_only_among_twins(arrivals);
-    std::ranges::move(arrivals, std::back_inserter(inbox_.arrivals));
-    stats_.waiting += static_cast<int>(arrivals.size());
-    wake_.notify_one();
+    hand_out(arrivals);
     return ids;
   }
 
   void cancel(RequestId id) {
-    const std::lock_guard lock(mutex_);
-    if (failure_) return;
-    inbox_.cancels.push_back(id);
-    wake_.notify_one();
+    for (const auto& replica : replicas_) replica->cancel(id);
   }
 
   void reset_prefix_cache() {
     const std::lock_guard lock(mutex_);
-    inbox_.resets.push_back(inbox_.arrivals.size());
-    wake_.notify_one();
+    router_.forget();
+    for (const auto& replica : replicas_) replica->reset_prefix_cache();
   }
 
   const EngineLimits& limits() const { return fit_.engine; }
   const MemoryReport& memory() const { return fit_.memory; }
 
   EngineStats stats() const {
-    const std::lock_guard lock(mutex_);
-    return stats_;
+    EngineStats all;
+    for (const auto& replica : replicas_) all += replica->stats();
+    return all;
   }
 
   std::optional<std::string> failure() const {
@@ -142,13 +161,23 @@ class Engine::Impl {
   }
 
  private:
-  struct Inbox {
-    std::vector<Arrival> arrivals;
-    std::vector<RequestId> cancels;
-    std::vector<size_t> resets;  // Of the prefix cache, each after so many arrivals.
-
-    bool empty() const { return arrivals.empty() && cancels.empty() && resets.empty(); }
-  };
+  void hand_out(std::span<Arrival> arrivals) {
+    std::vector<std::vector<Arrival>> shares(replicas_.size());
+    std::vector<int> loads;
+    for (const auto& replica : replicas_) {
+      const EngineStats stats = replica->stats();
+      loads.push_back(stats.running + stats.waiting);
+    }
+    while (!arrivals.empty()) {
+      const std::span twins = first_twins(arrivals);
+      if (!caches_) share_only_among(twins);
+      const int replica = loads.size() > 1 ? router_.route(twins.front().spec, loads) : 0;
+      loads[replica] += static_cast<int>(twins.size());
+      std::ranges::move(twins, std::back_inserter(shares[replica]));
+      arrivals = arrivals.subspan(twins.size());
+    }
+    for (size_t i = 0; i < shares.size(); ++i) replicas_[i]->add(std::move(shares[i]));
+  }
 
   void require_room(int requests) const {
     const int most = limits().max_num_queued_reqs;
@@ -188,7 +217,9 @@ class Engine::Impl {
       throw RequestError("A priority other than 0 needs --scheduling-policy priority.", "priority");
     }
 
-    Arrival arrival{.on_output = std::move(request.on_output)};
+    Arrival arrival{.on_output = std::move(request.on_output),
+                    .label = std::move(request.label),
+                    .choice = request.sampling.choice};
     const SamplingParams& sampling = request.sampling;
     if (request.constraints.any() || sampling.penalizes() || (processed_ && sampling.logprobs)) {
       arrival.steerer =
@@ -206,64 +237,23 @@ class Engine::Impl {
     return arrival;
   }
 
-  void run() {
-    try {
-      while (read_inbox()) {
-        if (loop_.idle() || loop_.advance()) watchdog_.note_progress();
-        publish_stats();  // First, so that whoever has seen an output finds it counted.
-        loop_.deliver();
-      }
-      loop_.abandon();
-    } catch (const std::exception& error) {
-      fail(error.what());
-    }
-    watchdog_.set_busy(false);
-  }
-
-  // Sleeps while there is nothing to do. False when it is time to stop.
-  bool read_inbox() {
+  // From any thread. True for the first failure.
+  bool fail(const std::string& reason) {
     std::unique_lock lock(mutex_);
-    watchdog_.set_busy(!loop_.idle());
-    wake_.wait(lock, [&] { return stopping_ || !loop_.idle() || !inbox_.empty(); });
-    if (failure_) throw Error(*failure_);  // It had stalled, and has come back.
-    watchdog_.set_busy(true);
-    Inbox inbox = std::exchange(inbox_, {});
-    const bool stopping = stopping_;
-    lock.unlock();
-    for (size_t i = 0; i <= inbox.arrivals.size(); ++i) {
-      if (std::ranges::binary_search(inbox.resets, i)) loop_.reset_prefix_cache();
-      if (i < inbox.arrivals.size()) loop_.add(std::move(inbox.arrivals[i]));
-    }
-    for (const RequestId id : inbox.cancels) loop_.cancel(id);
-    return !stopping;
-  }
-
-  void publish_stats() {
-    const std::lock_guard lock(mutex_);
-    if (failure_) return;
-    stats_ = loop_.stats();
-    stats_.waiting += static_cast<int>(inbox_.arrivals.size());
-  }
-
-  void on_stall() {
-    fail(str("no step has ended for {} s. If steps can take that long here, raise --step-timeout",
-             limits().step_timeout));
-  }
-
-  // From either thread.
-  void fail(const std::string& reason) {
-    std::unique_lock lock(mutex_);
-    if (!failure_) {
+    const bool first = !failure_;
+    if (first) {
       log_error("The engine has stopped: {}", reason);
       failure_ = reason;
+      for (const auto& replica : replicas_) replica->halt(reason);
     }
-    stats_.running = stats_.waiting = stats_.used_blocks = 0;
     const std::string first_reason = *failure_;
     lock.unlock();
     outlets_.fail_all(first_reason);
+    return first;
   }
 
   Fit fit_;
+  Ranks* const ranks_;
   const int vocabulary_;
   const bool pooling_;
   const bool has_head_;
@@ -272,23 +262,19 @@ class Engine::Impl {
   const bool prioritizes_;
   const uint64_t seed_;
   Outlets outlets_;
-  StepLoop loop_;  // Only the thread touches it.
-  std::thread thread_;
 
-  mutable std::mutex mutex_;  // Guards all below, and is never held during a step or a callback.
-  std::condition_variable wake_;
-  Inbox inbox_;
+  mutable std::mutex mutex_;  // Guards the next four, and is never held during a callback.
+  Router router_;
   RequestId last_id_ = 0;
-  EngineStats stats_;
   std::optional<std::string> failure_;
   bool stopping_ = false;
 
-  Watchdog watchdog_;  // Last, because its thread uses the rest.
+  std::vector<std::unique_ptr<Replica>> replicas_;  // Last, because their threads use the rest.
 };
 
 Engine::Engine(Backend& backend, const Model& model, const EngineOptions& options,
-               StepCallback on_step)
-    : impl_(std::make_unique<Impl>(backend, model, options, std::move(on_step))) {}
+               const StepCallback& on_step, Ranks* ranks, trace::Recorder* recorder)
+    : impl_(std::make_unique<Impl>(backend, model, options, on_step, ranks, recorder)) {}
 
 // The last callbacks may still call this engine, so its thread ends before any member does.
 Engine::~Engine() { impl_->stop(); }

@@ -16,6 +16,12 @@
 
 namespace plait {
 
+class Ranks;
+namespace trace {
+class Recorder;
+}
+
+// Of all replicas together.
 struct EngineStats {
   int running = 0;
   int waiting = 0;
@@ -35,6 +41,8 @@ struct EngineStats {
   uint64_t draft_rounds = 0;  // Each is one sequence's drafts in one step.
   uint64_t drafts = 0;
   std::array<uint64_t, kMaxDrafts> accepted_drafts{};  // By their place in the round.
+
+  EngineStats& operator+=(const EngineStats& other);
 };
 
 // A step that has run, for benchmarks.
@@ -47,7 +55,7 @@ struct StepRecord {
   int tokens = 0;  // That it gave.
 };
 
-// Runs like an OutputCallback, just before the step's outputs.
+// Runs like an OutputCallback, just before the step's outputs. Each replica has its own thread.
 using StepCallback = std::function<void(const StepRecord&)>;
 
 // The queue is full. The request is sound, and may be sent again.
@@ -61,9 +69,12 @@ class Engine {
  public:
   // Sizes and allocates all memory, captures graphs and starts the thread. Throws ConfigError if
   // the options are wrong or do not fit. The back end and the model must outlive the engine, and
-  // nothing else may use the back end meanwhile.
+  // nothing else may use the back end meanwhile. With `ranks`, this is rank 0, and all others
+  // are in `follow` (engine/follower.h). With a recorder, the back end has the watchers that it
+  // needs.
   Engine(Backend& backend, const Model& model, const EngineOptions& options = {},
-         StepCallback on_step = {});
+         const StepCallback& on_step = {}, Ranks* ranks = nullptr,
+         trace::Recorder* recorder = nullptr);
   // Ends unfinished requests with kCancelled. It waits for the step under way, even a stalled one.
   ~Engine();
   Engine(const Engine&) = delete;
@@ -87,8 +98,8 @@ class Engine {
   const EngineLimits& limits() const;
   const MemoryReport& memory() const;
   EngineStats stats() const;
-  // Why the engine stopped, after a device fault or a stall. All its requests have ended with
-  // kError.
+  // Why the engine stopped, after a device fault, a stall or the loss of a rank. All its requests
+  // have ended with kError.
   std::optional<std::string> failure() const;
 
  private:

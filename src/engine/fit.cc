@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/format.h"
 #include "base/log.h"
-#include "runner/step_pass.h"
+#include "parallel/ranks.h"
 
 namespace plait {
 namespace {
@@ -21,8 +21,8 @@ struct Defaults {
 
 // A CPU is compute-bound at a few rows, so larger steps would only lengthen the pauses in streams.
 Defaults defaults_for(const Device& device) {
-  return device.is_host() ? Defaults{.seqs = 16, .rows = 512, .step_timeout = 1800}
-                          : Defaults{.seqs = 256, .rows = 8192, .step_timeout = 60};
+  return device.runs_on_cpu() ? Defaults{.seqs = 16, .rows = 512, .step_timeout = 1800}
+                              : Defaults{.seqs = 256, .rows = 8192, .step_timeout = 60};
 }
 
 constexpr int kMaxSeqs = 4096;
@@ -32,6 +32,8 @@ constexpr int kReplayRows = 256;
 // For what a GPU's driver allocates later: graphs, and kernels that are loaded at their first use.
 constexpr int64_t kDriverReserveBytes = int64_t{384} << 20;
 constexpr int kDefaultQueue = 4096;
+// So that all ranks have ended within 30 s of one GPU's hanging.
+constexpr double kGpuRanksStepTimeout = 20;
 // The CPU's arena is the host's memory, of which only touched pages count. Others need that too.
 constexpr int64_t kMostKeptHostBytes = int64_t{4} << 30;
 
@@ -53,7 +55,9 @@ StepLimits wanted_limits(const Device& device, const Model& model, const EngineO
           .length = options.max_model_len.value_or(model.info().max_positions),
           .state_blocks = model.state_layout().state_blocks(),
           .attention_parity = model.info().attention_parity_tokens,
-          .drafts = model.info().most_drafts};
+          .drafts = options.speculates ? model.info().most_drafts : 0,
+          .reach = model.info().reach,
+          .stages = model.info().shard.pipeline.size};
 }
 
 // What the cache may take. The weights are loaded already, and the working memory is not.
@@ -132,9 +136,12 @@ void check(const EngineOptions& options, const ModelInfo& model) {
   }
 }
 
-Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& options) {
+Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& options,
+                  Ranks* ranks) {
+  const auto least = [&](int64_t value) { return ranks != nullptr ? ranks->least(value) : value; };
   const Device& device = backend.device();
   StepLimits limits = wanted_limits(device, model, options);
+  limits.state_blocks = static_cast<int>(-least(-limits.state_blocks));
   MemoryReport report{.device_bytes = device.memory().total_bytes,
                       .weight_bytes = model.info().weight_bytes,
                       .working_bytes = StepPass::measure(backend, model, limits),
@@ -159,7 +166,7 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
   if (options.enable_prefix_caching) {
     useful = device.is_host() ? useful + kMostKeptHostBytes / block_bytes : INT32_MAX;
   }
-  int64_t blocks = std::min<int64_t>({spare / block_bytes, useful, INT32_MAX});
+  int64_t blocks = least(std::min<int64_t>({spare / block_bytes, useful, INT32_MAX}));
   std::string shortage = budget;
   std::string cure = more_memory;
   if (options.num_gpu_blocks_override) {
@@ -194,14 +201,34 @@ Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& opt
   const CacheOptions cache = cache_options(device, options, limits, blocks, block_bytes);
   report.host_blocks = cache.host_blocks;
   report.host_cache_bytes = cache.host_blocks * block_bytes;
+  const int replicas = ranks != nullptr ? ranks->layout().data : 1;
   const EngineLimits engine{
       .max_model_len = limits.length,
       .max_num_seqs = limits.seqs,
       .max_num_batched_tokens = limits.rows,
-      .max_num_queued_reqs = options.max_num_queued_reqs.value_or(limits.seqs + kDefaultQueue),
-      .step_timeout = options.step_timeout.value_or(defaults_for(device).step_timeout),
-      .most_drafts = limits.drafts};
+      .max_num_queued_reqs =
+          options.max_num_queued_reqs.value_or(replicas * limits.seqs + kDefaultQueue),
+      .step_timeout = options.step_timeout.value_or(ranks != nullptr && !device.runs_on_cpu()
+                                                        ? kGpuRanksStepTimeout
+                                                        : defaults_for(device).step_timeout),
+      .most_drafts = limits.drafts,
+      .replicas = replicas};
   return {limits, cache, engine, report};
+}
+
+Fit fit_all(Backend& backend, const Model& model, const EngineOptions& options, Ranks* ranks) {
+  if (ranks != nullptr) ranks->broadcast(Message::of(options));
+  return fit_to_device(backend, model, options, ranks);
+}
+
+RunnerOptions runner_options(const Fit& fit, const EngineOptions& options, bool timed) {
+  return {.limits = fit.limits,
+          .scratch_bytes = fit.memory.working_bytes,
+          .blocks = fit.memory.blocks,
+          .graphs = !options.enforce_eager && !options.pooling,
+          .timed = timed || fit.limits.drafts > 0,
+          .pooling = options.pooling,
+          .logprobs_mode = options.logprobs_mode};
 }
 
 std::string describe(const MemoryReport& report) {
@@ -209,8 +236,8 @@ std::string describe(const MemoryReport& report) {
                          format_bytes(report.weight_bytes), format_bytes(report.working_bytes),
                          format_bytes(report.cache_bytes), int64_t{report.blocks} * kPageTokens);
   if (report.state_blocks > 0) {
-    text += str(", less {} for each running sequence's recurrent state",
-                report.state_blocks * kPageTokens);
+    text +=
+        str(", less {} for each running sequence's fixed state", report.state_blocks * kPageTokens);
   }
   text += str(") of {}", format_bytes(report.device_bytes));
   if (report.host_blocks > 0) {

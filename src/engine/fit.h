@@ -4,9 +4,11 @@
 #include "cache/cache.h"
 #include "engine/options.h"
 #include "models/model.h"
-#include "scheduler/plan.h"
+#include "runner/runner.h"
 
 namespace plait {
+
+class Ranks;
 
 struct Fit {
   StepLimits limits;
@@ -16,6 +18,13 @@ struct Fit {
 };
 
 // Dry-runs the model, and allocates nothing. Throws ConfigError with the flag to change.
-Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& options);
+// With `ranks`, all call it together, and settle on what the tightest of them can hold.
+Fit fit_to_device(Backend& backend, const Model& model, const EngineOptions& options,
+                  Ranks* ranks = nullptr);
+
+// For rank 0: the same, after sending the options to any others, which are in `follow`.
+Fit fit_all(Backend& backend, const Model& model, const EngineOptions& options, Ranks* ranks);
+
+RunnerOptions runner_options(const Fit& fit, const EngineOptions& options, bool timed);
 
 }  // namespace plait

@@ -33,6 +33,7 @@ struct EngineOptions {
   std::optional<double> step_timeout;      // Seconds, after which the engine counts as failed.
   // If the model has a drafter. Otherwise every step gets all the drafts that there is room for.
   bool adaptive_drafts = true;
+  bool speculates = true;  // Otherwise it only keeps its state up to date.
 };
 
 // Throws ConfigError for options that are wrong on any device. An engine checks them too; this lets
@@ -48,8 +49,10 @@ struct EngineLimits {
   int max_num_queued_reqs = 0;
   double step_timeout = 0;
   int most_drafts = 0;
+  int replicas = 1;  // Each has the limits above, but for the queue, and a cache of its own.
 };
 
+// Of one rank.
 struct MemoryReport {
   uint64_t device_bytes = 0;
   uint64_t weight_bytes = 0;

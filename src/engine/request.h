@@ -23,7 +23,7 @@ enum class FinishReason : uint8_t {
   kStop,       // The token is one of stop_token_ids.
   kLength,     // max_tokens or max_model_len was reached.
   kCancelled,  // By Engine::cancel, or because the engine is being destroyed.
-  kError,      // The engine failed, or a grammar allowed no token that the model could draw.
+  kError,      // The engine failed, a value was not finite, or a grammar allowed no token.
 };
 
 // One token, or the end of a request, or both. What it points to lasts only for the callback.
@@ -58,6 +58,7 @@ struct Request {
   // Positions in the prompt at which later prompts are likely to part from it, such as the end of a
   // system prompt. They only steer where snapshots are taken.
   std::vector<int> boundaries;
+  std::string label;  // What traces and timelines call it.
 };
 
 }  // namespace plait

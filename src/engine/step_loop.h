@@ -3,18 +3,17 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "engine/crew.h"
 #include "engine/engine.h"
-#include "engine/fit.h"
 #include "runner/offloader.h"
-#include "runner/runner.h"
 #include "sampling/steerer.h"
 #include "scheduler/scheduler.h"
 #include "speculation/policy.h"
+#include "trace/recorder.h"
 
 namespace plait {
 
@@ -23,14 +22,16 @@ struct Arrival {
   SequenceSpec spec;
   OutputCallback on_output;
   std::unique_ptr<Steerer> steerer;  // If spec.steered.
+  std::string label;
+  int choice = 0;
 };
 
 class StepLoop {
  public:
   StepLoop(Backend& backend, const Model& model, const Fit& fit, const EngineOptions& options,
-           StepCallback on_step);
+           StepCallback on_step, Ranks* ranks, trace::Recorder* recorder, int replica);
 
-  int graphs() const { return runner_.graphs(); }
+  int graphs() const { return crew_.graphs(); }
   bool idle() const { return scheduler_.idle(); }
   EngineStats stats() const;
 
@@ -58,6 +59,8 @@ class StepLoop {
     std::vector<double> pooled_sums;
     int pooled_rows = 0;
     std::optional<std::chrono::steady_clock::time_point> admitted;
+    bool traced = false;
+    trace::Life life;  // With a recorder.
   };
 
   struct Planned {
@@ -66,24 +69,36 @@ class StepLoop {
     int depth = 0;  // and said.
   };
 
+  Planned& planned(uint64_t step) { return plans_[crew_.flight().place_of(step)]; }
+  bool plan_next();
+  void choose_watch(StepPlan& plan);
   bool launch_next();
   void steer(const StepPlan& plan);
   void retire(const Planned& step);
+  void take_report(const StepPlan& plan, StepReport& report);
   void note_drafts(const Planned& step);
   void pool(Client& client, RowRange rows) const;
   // `ends` is whether the sequence ends with this step.
   void deliver(const Progress& progress, bool ends);
+  std::optional<std::string> why_failed(const Progress& progress, Client& client);
+  // Gives a request its last output.
+  void finish(RequestId id, const Output& output);
 
   Scheduler scheduler_;
   DraftPolicy policy_;
-  Runner runner_;
+  Crew crew_;
   Offloader offloader_;
   StepCallback on_step_;
+  trace::Recorder* recorder_;
   size_t hidden_;
   std::unordered_map<RequestId, Client> clients_;
-  std::array<Planned, kMaxStepsInFlight> plans_;
+  std::vector<Planned> plans_;
+  bool held_ = false;  // The next step has been planned, and waits for the pipeline to empty.
+  bool drafts_;
   EngineStats totals_;
+  bool paused_ = true;  // No step has been planned since there was last no request.
   StepResults results_;
+  std::unordered_map<RequestId, std::string> faults_;  // That the step's report has found.
   std::span<const Progress> undelivered_;
   // A grammar's mask can take half a millisecond, and a step may need hundreds.
   ThreadPool mask_threads_{std::clamp(usable_cores() - 2, 1, 16)};

@@ -1,1 +1,1 @@
-plait_library(models DEPS checkpoint)
+plait_library(models DEPS checkpoint parallel text)

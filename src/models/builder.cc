@@ -10,12 +10,26 @@
 
 namespace plait {
 
+std::string summarize(const WeightTotals& totals) {
+  const auto parameters = static_cast<double>(totals.parameters);
+  std::string text = parameters < 1e9 ? str(", {:.1f}M parameters", parameters / 1e6)
+                                      : str(", {:.1f}B parameters", parameters / 1e9);
+  const char* separator = ", ";
+  for (const auto& [format, bytes] : totals.matrix_bytes) {
+    text +=
+        str("{}{} of {}", std::exchange(separator, " and "), format_bytes(bytes), name_of(format));
+  }
+  return text;
+}
+
 ModelBuilder::ModelBuilder(const ModelConfig& config, WeightSource& source,
-                           const FormatChoice& choice, const Destination* destination)
-    : config_(config), source_(source), choice_(choice), destination_(destination) {}
+                           const FormatChoice& choice, const Destination* destination,
+                           const Shard& shard)
+    : config_(config), source_(source), choice_(choice), destination_(destination), shard_(shard) {}
 
 ModelBuilder::ModelBuilder(ModelBuilder& model, const ModelConfig& config, WeightSource& source)
-    : ModelBuilder(config, source, model.choice_, model.destination_) {
+    : ModelBuilder(config, source, model.choice_, model.destination_,
+                   &source == &model.source_ ? model.shard_ : Shard()) {
   model_ = &model;
 }
 
@@ -131,6 +145,14 @@ Rope ModelBuilder::rope() {
 StateId ModelBuilder::declare(const StateDecl& state) {
   model_->states_.push_back(state);
   return static_cast<StateId>(model_->states_.size()) - 1;
+}
+
+void ModelBuilder::complete(ModelInfo& info) const {
+  if (whole_ == nullptr) return;
+  info.summary = whole_->summary;
+  info.attention_parity_tokens = whole_->attention_parity_tokens;
+  info.most_drafts = whole_->most_drafts;
+  info.drafter_summary = whole_->drafter_summary;
 }
 
 // A dummy matrix keeps its input's variance, and so an embedding has a length of about 1.

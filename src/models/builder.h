@@ -11,7 +11,7 @@
 #include "checkpoint/model_config.h"
 #include "checkpoint/weight_source.h"
 #include "models/format_choice.h"
-#include "ops/backend.h"
+#include "models/model.h"
 
 namespace plait {
 
@@ -34,6 +34,9 @@ struct WeightTotals {
   std::vector<std::string> expanded;  // Quantised tensors whose ops take only BF16.
 };
 
+// ", 752.4M parameters, 1.40 GiB of BF16"
+std::string summarize(const WeightTotals& totals);
+
 // A model is built twice by the same code. The first time there is no back end: every tensor is
 // checked and counted, and the handles returned are empty.
 class ModelBuilder {
@@ -48,15 +51,18 @@ class ModelBuilder {
   };
 
   ModelBuilder(const ModelConfig& config, WeightSource& source, const FormatChoice& choice,
-               const Destination* destination = nullptr);
-  // For a drafter, which shares the model's state and memory, and has totals of its own.
+               const Destination* destination = nullptr, const Shard& shard = {});
+  // For a drafter, which shares the model's state and memory, and has totals of its own. One with
+  // files of its own is whole on every rank that has it.
   ModelBuilder(ModelBuilder& model, const ModelConfig& config, WeightSource& source);
 
   ModelBuilder(const ModelBuilder&) = delete;
   ModelBuilder& operator=(const ModelBuilder&) = delete;
 
   const ModelConfig& config() const { return config_; }
+  const Shard& shard() const { return shard_; }
   WeightSource& source() { return source_; }
+  bool reads_weights() const { return destination_ != nullptr; }
 
   WeightRows linear(const std::string& module, int rows, int cols,
                     Precision precision = Precision::kAny);
@@ -86,6 +92,10 @@ class ModelBuilder {
 
   StateId declare(const StateDecl& state);
 
+  // A shard's info gets from the whole model's what its own layers cannot tell.
+  void set_whole(const ModelInfo& whole) { whole_ = &whole; }
+  void complete(ModelInfo& info) const;
+
   const std::vector<StateDecl>& states() const { return states_; }
   const WeightTotals& totals() const { return totals_; }
   // The memory behind every `floats` and `norm`.
@@ -102,6 +112,8 @@ class ModelBuilder {
   WeightSource& source_;
   FormatChoice choice_;
   const Destination* destination_;
+  Shard shard_;
+  const ModelInfo* whole_ = nullptr;
   ModelBuilder* model_ = this;
   std::vector<StateDecl> states_;
   WeightTotals totals_;

@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "models/layers/layer.h"
+#include "models/layers/token_table.h"
 
 namespace plait {
 
 // A head is most of what a draft reads, and its rounding can change no output. So drafters take a
 // 16-bit one in INT8.
-Matrix load_draft_head(ModelBuilder& builder, const std::string& module, int rows);
+TokenTable load_draft_head(ModelBuilder& builder, const std::string& module, int rows);
 
 class Decoder {
  public:
@@ -21,13 +22,13 @@ class Decoder {
 
   // What the names of its tensors start with.
   const std::string& prefix() const { return prefix_; }
-  const Matrix& embedding() const { return embedding_; }
+  const TokenTable& embedding() const { return embedding_; }
   // The head, for a drafter that has none. `builder` is over this model's files.
-  Matrix draft_head(ModelBuilder& builder) const;
+  TokenTable draft_head(ModelBuilder& builder) const;
 
-  // As in Model.
+  // As in Model, but for one stage.
   void forward(const Pass& pass, Tensor x, const Taps& taps = {}) const;
-  void logits(Backend& backend, Tensor x, Tensor out) const;
+  void logits(Backend& backend, Tensor x, Tensor out, Logits wanted) const;
   void hidden_states(Backend& backend, Tensor x, Tensor out) const;
 
  private:
@@ -41,10 +42,11 @@ class Decoder {
 
   std::string prefix_;
   std::string head_module_ = "lm_head";
-  Matrix embedding_;
+  TokenTable embedding_;
+  Range layers_;
   std::vector<Block> blocks_;
   Norm final_norm_;
-  Matrix head_;
+  TokenTable head_;
 };
 
 }  // namespace plait

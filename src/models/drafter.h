@@ -1,8 +1,6 @@
 // What proposes tokens for a model to verify. See ops/drafts.h.
 #pragma once
 
-#include <span>
-
 #include "models/pass.h"
 
 namespace plait {
@@ -15,10 +13,9 @@ class Drafter {
   // Before the model's pass: writes SeqInfo::drafts tokens after each sequence's anchor.
   virtual void draft(const Pass& pass) const = 0;
 
-  // The model's layers whose outputs `observe` needs.
-  virtual std::span<const int> taps() const { return {}; }
   // After every pass of the model, with or without drafts: brings its own state up to date. `x` is
-  // the last layer's output.
+  // the last layer's output, and `taps` those of the layers that its config names; for DeepSeek,
+  // their inputs.
   virtual void observe(const Pass& /*pass*/, Tensor /*x*/, Tensor /*taps*/) const {}
 };
 

@@ -38,8 +38,8 @@ constexpr auto kClaims = std::to_array<Claim>({
 std::string describe(const Quantization& declared) {
   std::string formats;
   for (const WeightFormat format :
-       {WeightFormat::kFP8Block, WeightFormat::kFP8Row, WeightFormat::kInt8Row, WeightFormat::kInt4,
-        WeightFormat::kNVFP4, WeightFormat::kMXFP4}) {
+       {WeightFormat::kFP8Block, WeightFormat::kFP8Tile, WeightFormat::kFP8Row,
+        WeightFormat::kInt8Row, WeightFormat::kInt4, WeightFormat::kNVFP4, WeightFormat::kMXFP4}) {
     if (declared.declares(format))
       formats += str("{}{}", formats.empty() ? "" : ", ", name_of(format));
   }
@@ -68,6 +68,11 @@ void check_claim(const std::string& name, const Quantization& declared) {
 FormatChoice choose_formats(const FormatOptions& options, const Quantization& declared) {
   FormatChoice choice{.bf16_activations = options.bf16_activations};
   const std::string& name = options.quantization;
+  if (declared.declares(WeightFormat::kFP8Tile) && (options.requantize || name == "int8")) {
+    throw ConfigError(str(
+        "{} does not fit this model, whose weights run only in their published formats. Drop it.",
+        options.requantize ? "--requantize" : "--quantization int8"));
+  }
   if (name != "fp8" && name != "int8") {
     if (options.requantize) {
       throw ConfigError("--requantize needs a format. Add --quantization fp8 or int8.");
@@ -80,7 +85,8 @@ FormatChoice choose_formats(const FormatOptions& options, const Quantization& de
   if (!choice.from_quantized || options.requantize) {
     choice.target = target;
   } else if (!declared.declares(target) &&
-             !(name == "fp8" && declared.declares(WeightFormat::kFP8Block))) {
+             !(name == "fp8" && (declared.declares(WeightFormat::kFP8Block) ||
+                                 declared.declares(WeightFormat::kFP8Tile)))) {
     throw ConfigError(
         str("--quantization {} does not fit this checkpoint, which is {}. Drop the flag, or add "
             "--requantize to round its weights a second time.",

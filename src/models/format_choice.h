@@ -12,6 +12,7 @@ struct FormatOptions {
   std::string quantization;  // fp8 or int8; or one of vLLM's names, which must fit the checkpoint.
   bool requantize = false;
   bool bf16_activations = false;
+  DType activations = DType::kBF16;  // Or F32, for DeepSeek on the reference back end.
 };
 
 struct FormatChoice {

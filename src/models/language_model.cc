@@ -1,6 +1,7 @@
 #include "models/language_model.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -12,7 +13,7 @@ namespace plait {
 namespace {
 
 // "24 layers (18 Gated DeltaNet, 6 attention), 752.4M parameters, 1.40 GiB of BF16"
-std::string summarize(const ModelConfig& config, const WeightTotals& totals) {
+std::string summarize_model(const ModelConfig& config, const WeightTotals& totals) {
   std::string text = str("{} layers", config.layers.size());
   if (const auto count = std::ranges::count_if(config.layers, &LayerKind::gated_delta)) {
     text += str(" ({} Gated DeltaNet, {} attention)", count, std::ssize(config.layers) - count);
@@ -20,15 +21,7 @@ std::string summarize(const ModelConfig& config, const WeightTotals& totals) {
   if (config.routing.experts > 0) {
     text += str(", {} of {} experts", config.routing.top_k, config.routing.experts);
   }
-  const auto parameters = static_cast<double>(totals.parameters);
-  text += parameters < 1e9 ? str(", {:.1f}M parameters", parameters / 1e6)
-                           : str(", {:.1f}B parameters", parameters / 1e9);
-  const char* separator = ", ";
-  for (const auto& [format, bytes] : totals.matrix_bytes) {
-    text +=
-        str("{}{} of {}", std::exchange(separator, " and "), format_bytes(bytes), name_of(format));
-  }
-  return text;
+  return text + summarize(totals);
 }
 
 // A row multiplies each weight of the layers once, and each query twice for every token before it.
@@ -44,12 +37,14 @@ int64_t attention_parity(const ModelConfig& config, const WeightTotals& totals) 
 class LanguageModel : public Model {
  public:
   LanguageModel(ModelBuilder& builder, const DrafterChoice& choice)
-      : decoder_(builder, Decoder::Role::kTarget) {
+      : decoder_(builder, Decoder::Role::kTarget), taps_(choice.config.taps) {
     const ModelConfig& config = builder.config();
     const WeightTotals& totals = builder.totals();
     info_ = {.architecture = std::string(config.family.architecture),
-             .summary = summarize(config, totals) +
+             .summary = summarize_model(config, totals) +
                         summarize_state(config, builder.source(), decoder_.prefix()),
+             .layers = static_cast<int>(config.layers.size()),
+             .experts = config.routing.experts,
              .hidden = config.hidden,
              .vocabulary = config.vocabulary,
              .max_positions = config.rope.max_positions,
@@ -58,16 +53,16 @@ class LanguageModel : public Model {
              .attention_parity_tokens = attention_parity(config, totals),
              .formats = totals.formats,
              .has_head = config.tied_head || !decoder_.prefix().empty(),
-             .classifier_tokens = config.classifier_tokens};
+             .classifier_tokens = config.classifier_tokens,
+             .shard = builder.shard(),
+             .carried = {{config.hidden}, {static_cast<int>(taps_.size()) * config.hidden}}};
     builder.source().refuse_unused();
-    if (choice.method != DraftMethod::kNone) {
+    if (choice.method != DraftMethod::kNone && builder.shard().first_stage()) {
       uint64_t bytes = 0;
       drafter_ = build_drafter(builder, decoder_, choice, bytes);
-      info_.weight_bytes += bytes;
-      info_.most_drafts = choice.drafts;
-      info_.drafter_summary = str("{}, up to {} drafts a step, {} of weights",
-                                  name_of(choice.method), choice.drafts, format_bytes(bytes));
+      add_drafter(choice, bytes, info_);
     }
+    builder.complete(info_);
     buffers_ = builder.take_buffers();
     state_layout_.emplace(builder.states());
   }
@@ -77,17 +72,30 @@ class LanguageModel : public Model {
   const Drafter* drafter() const override { return drafter_.get(); }
 
   void forward(Backend& backend, const Batch& batch, Tensor x) const override {
-    const Pass pass{backend, batch, *state_layout_};
-    if (!drafter_) return decoder_.forward(pass, x);
     auto scope = backend.scratch().scope();
-    const std::span<const int> layers = drafter_->taps();
-    const Taps taps{layers, scope.take(x.rows, static_cast<int>(layers.size()) * x.cols)};
-    decoder_.forward(pass, x, taps);
-    drafter_->observe(pass, x, taps.out);
+    const std::array carried{x, scope.take(x.rows, info_.carried[1].cols)};
+    run_stage(backend, batch, carried);
+    end_pass(backend, batch, carried);
+  }
+
+  void run_stage(Backend& backend, const Batch& batch,
+                 std::span<const Tensor> carried) const override {
+    decoder_.forward({backend, batch, *state_layout_}, carried[0], {taps_, carried[1]});
+  }
+
+  void end_pass(Backend& backend, const Batch& batch,
+                std::span<const Tensor> carried) const override {
+    if (!drafter_) return;
+    backend.begin_part({StepPart::kDrafter, &batch});
+    drafter_->observe({backend, batch, *state_layout_}, carried[0], carried[1]);
   }
 
   void logits(Backend& backend, Tensor x, Tensor out) const override {
-    decoder_.logits(backend, x, out);
+    decoder_.logits(backend, x, out, Logits::kAll);
+  }
+
+  void best_logits(Backend& backend, Tensor x, Tensor out) const override {
+    decoder_.logits(backend, x, out, Logits::kBest);
   }
 
   void hidden_states(Backend& backend, Tensor x, Tensor out) const override {
@@ -96,6 +104,7 @@ class LanguageModel : public Model {
 
  private:
   Decoder decoder_;
+  std::vector<int> taps_;
   std::unique_ptr<Drafter> drafter_;
   ModelInfo info_;
   std::optional<StateLayout> state_layout_;

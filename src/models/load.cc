@@ -5,7 +5,9 @@
 #include "base/error.h"
 #include "base/format.h"
 #include "base/log.h"
+#include "models/deepseek/model.h"
 #include "models/language_model.h"
+#include "parallel/divisible.h"
 
 namespace plait {
 
@@ -15,7 +17,24 @@ struct ModelLoader::Checked {
   int threads = 0;
   std::unique_ptr<WeightSource> source;
   DrafterChoice drafter;
-  std::unique_ptr<Model> outline;  // Built without weights.
+  Layout layout;
+  int rank = 0;
+  // Both are built without weights.
+  std::unique_ptr<Model> whole;
+  std::unique_ptr<Model> own;
+
+  const Model& outline() const { return own ? *own : *whole; }
+
+  std::unique_ptr<Model> build(ModelBuilder& builder) const {
+    return (config.deepseek ? deepseek::build_model : build_model)(builder, drafter);
+  }
+
+  std::unique_ptr<Model> build(const Shard& shard,
+                               const ModelBuilder::Destination* destination = nullptr) const {
+    ModelBuilder builder(config, *source, choice, destination, shard);
+    builder.set_whole(whole->info());
+    return build(builder);
+  }
 };
 
 namespace {
@@ -37,7 +56,12 @@ ModelConfig read_config(const LoadOptions& options) {
         str("There is no {}. Name the folder that holds the model's config.json.", path.string()));
   }
   ModelConfig config = read_model_config(path, options.config_overrides);
-  config.attention.cache_dtype = options.state.cache;
+  if (config.deepseek) {
+    deepseek::settle(options, config.vocabulary, *config.deepseek);
+  } else if (options.formats.activations != DType::kBF16) {
+    throw ConfigError("--dtype float32 is only for checking DeepSeek-V4.1. Drop the flag.");
+  }
+  config.attention.cache_dtype = options.state.cache.value_or(DType::kBF16);
   config.gated_delta.state_dtype = options.state.recurrent;
   report_foreign_keys(options.folder, config);
   return config;
@@ -64,16 +88,27 @@ void report_conversions(const ModelConfig& config, const FormatChoice& choice,
   }
 }
 
+void require_kernels(const ModelInfo& info, const Backend& backend) {
+  for (const MatrixShape& shape : info.formats) {
+    if (backend.multiplies(shape)) continue;
+    throw ConfigError(str(
+        "--device {} has no kernels for this model's weights ({}). Use a release in "
+        "another format or --device {}.",
+        backend.name(), describe_format(shape),
+        shape.e5m2 ? "xpu, or convert them with --quantization int8 --requantize" : "cpu or cuda"));
+  }
+}
+
 void require_room(const ModelInfo& info, const Device& device) {
   const MemoryInfo memory = device.memory();
   if (info.weight_bytes <= memory.free_bytes) return;
-  throw ConfigError(
-      str("The model does not fit: its weights take {}, and {} has {} free of {}. {}",
-          format_bytes(info.weight_bytes), device.name(), format_bytes(memory.free_bytes),
-          format_bytes(memory.total_bytes),
-          info.weight_bytes < memory.total_bytes
-              ? "Stop what else is using that memory, or choose a smaller model."
-              : "Choose a smaller or more quantised model, or a device with more memory."));
+  throw ConfigError(str(
+      "The model does not fit: its weights take {}, and {} has {} free of {}. {}",
+      format_bytes(info.weight_bytes), device.name(), format_bytes(memory.free_bytes),
+      format_bytes(memory.total_bytes),
+      info.weight_bytes < memory.total_bytes
+          ? "Stop what else is using that memory, or choose a smaller model."
+          : "Choose a smaller or more quantised model, or split it with --tensor-parallel-size."));
 }
 
 }  // namespace
@@ -92,7 +127,7 @@ ModelLoader::ModelLoader(const LoadOptions& options) : checked_(std::make_unique
     model.drafter = choose_drafter(speculation, model.config, *model.source, open);
     model.config.gated_delta.drafts = model.drafter.drafts;
     ModelBuilder builder(model.config, *model.source, model.choice);
-    model.outline = build_model(builder, model.drafter);
+    model.whole = model.build(builder);
     report_conversions(model.config, model.choice, builder.totals());
   };
 
@@ -106,23 +141,32 @@ ModelLoader::ModelLoader(const LoadOptions& options) : checked_(std::make_unique
     log_warning("Speculation is off, since the MTP head cannot be used: {}", error.what());
   }
   report_foreign_keys(asked.folder, model.drafter.config.model);
+
+  model.layout = options.layout;
+  model.rank = options.rank;
+  if (model.layout.replica_ranks() == 1) return;
+  require_divisible(model.layout,
+                    [&](const Layout& layout, int rank) { model.build(Shard::of(layout, rank)); });
+  model.own = model.build(Shard::of(model.layout, model.rank));
 }
 
 ModelLoader::~ModelLoader() = default;
 
-const ModelInfo& ModelLoader::info() const { return checked_->outline->info(); }
+const ModelInfo& ModelLoader::info() const { return checked_->outline().info(); }
 
-const StateLayout& ModelLoader::state_layout() const { return checked_->outline->state_layout(); }
+const StateLayout& ModelLoader::state_layout() const { return checked_->outline().state_layout(); }
 
-std::unique_ptr<Model> ModelLoader::load(Backend& backend, const LoadProgress& on_progress) const {
+std::unique_ptr<Model> ModelLoader::load(Backend& backend, const LoadProgress& on_progress,
+                                         const Transports& transports) const {
+  require_kernels(info(), backend);
   require_room(info(), backend.device());
   const auto report = [&](uint64_t done_bytes) {
     if (on_progress) on_progress(done_bytes, info().weight_bytes);
   };
   ThreadPool pool(checked_->threads);
   const ModelBuilder::Destination destination{backend, pool, report};
-  ModelBuilder builder(checked_->config, *checked_->source, checked_->choice, &destination);
-  std::unique_ptr<Model> model = build_model(builder, checked_->drafter);
+  std::unique_ptr<Model> model =
+      checked_->build(Shard::of(checked_->layout, checked_->rank, transports), &destination);
   backend.device().synchronize();
   ::malloc_trim(0);  // Converted rows are freed by now, but the allocator would keep their pages.
   return model;

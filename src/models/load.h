@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "models/drafters/options.h"
@@ -20,7 +21,7 @@ enum class LoadFormat : uint8_t {
 
 // What sequences keep between steps.
 struct StateTypes {
-  DType cache = DType::kBF16;     // See AttentionShape.
+  std::optional<DType> cache;     // See AttentionShape. Absent: the model's own.
   DType recurrent = DType::kF32;  // See GatedDeltaShape.
 };
 
@@ -33,6 +34,8 @@ struct LoadOptions {
   StateTypes state;
   int threads = 0;  // That convert weights. 0 is every core.
   SpeculationOptions speculation;
+  Layout layout;
+  int rank = 0;
 };
 
 using LoadProgress = std::function<void(uint64_t done_bytes, uint64_t total_bytes)>;
@@ -42,7 +45,8 @@ using LoadProgress = std::function<void(uint64_t done_bytes, uint64_t total_byte
 class ModelLoader {
  public:
   // Reads config.json and the files' headers. Throws ConfigError for an unknown architecture or
-  // setting, a cut file, and a tensor that is missing, misshapen or unexplained.
+  // setting, a cut file, a tensor that is missing, misshapen or unexplained, and a layout that does
+  // not divide the model.
   explicit ModelLoader(const LoadOptions& options);
   ~ModelLoader();
 
@@ -51,8 +55,9 @@ class ModelLoader {
   const StateLayout& state_layout() const;
 
   // Throws ConfigError, before reading any weight, if they do not fit in the device's free memory.
-  // The model outlives the loader, and must not outlive the back end.
-  std::unique_ptr<Model> load(Backend& backend, const LoadProgress& on_progress = {}) const;
+  // The model outlives the loader, and must not outlive the back end or the transports.
+  std::unique_ptr<Model> load(Backend& backend, const LoadProgress& on_progress = {},
+                              const Transports& transports = {}) const;
 
  private:
   struct Checked;

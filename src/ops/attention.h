@@ -17,6 +17,7 @@
 
 #include "base/tensor.h"
 #include "ops/batch.h"
+#include "ops/deal.h"
 #include "ops/norm.h"
 
 namespace plait {
@@ -28,10 +29,11 @@ struct AttentionShape {
   bool gated = false;                // Each head of q is head_dim queries, then head_dim gates.
   DType cache_dtype = DType::kBF16;  // Or kF8E4M3.
 
-  StateDecl cache() const {
+  StateDecl cache(const Deal& deal = {}) const {
     return {.kind = StateKind::kPaged,
             .spread = StateSpread::kSharded,
-            .unit_bytes = size_of(cache_dtype) * 2 * kv_heads * head_dim};
+            .unit_bytes = size_of(cache_dtype) * 2 * kv_heads * head_dim,
+            .ratio = deal.parts()};
   }
 };
 
@@ -72,6 +74,28 @@ struct AttentionArgs {
   // Of an FP8 cache, on the device: [kv_heads] for keys, then as many for values. Null: all are 1.
   const float* cache_scales = nullptr;
   AttentionMask mask;
+};
+
+// Attention over one rank's share of the positions of a single KV head, which only that rank
+// stores. `out` is not gated, and is zero for a row that sees none of them. A page holds the key
+// and then the value of each of its positions in turn.
+struct PartialAttentionArgs {
+  AttentionArgs whole;
+  Deal deal;
+  Tensor log_masses;  // F32 [rows, heads]: ln Σ exp(scale · q·k).
+
+  // The key of the rank's own entry with that number.
+  PLAIT_HOST_DEVICE std::byte* entry(const SlotTables& slots, int slot, int own) const {
+    const int index = own & ((kPageTokens >> deal.part_bits) - 1);
+    return slots.page(whole.cache, slot, (own << deal.part_bits) / kPageTokens) +
+           index * 2 * vector_bytes();
+  }
+  PLAIT_HOST_DEVICE bool fp8() const { return whole.shape.cache_dtype == DType::kF8E4M3; }
+  PLAIT_HOST_DEVICE int vector_bytes() const { return whole.shape.head_dim * (fp8() ? 1 : 2); }
+  // Of keys for 0, and of values for 1.
+  PLAIT_HOST_DEVICE float scale(int kind) const {
+    return fp8() && whole.cache_scales != nullptr ? whole.cache_scales[kind] : 1.0F;
+  }
 };
 
 }  // namespace plait

@@ -33,7 +33,8 @@ void Backend::moe(const MoeArgs& args) {
            .weights = weights,
            .routed = args.routed,
            .shared = args.shared,
-           .residual = args.x});
+           .residual = args.part.empty() ? args.x : args.part,
+           .accumulate = args.part.empty()});
 }
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "ops/slots.h"
@@ -25,6 +26,7 @@ struct alignas(16) SeqInfo {
   // Tentative positions, which ops must be able to go on without. See ops/drafts.h.
   int32_t drafts = 0;    // The last so many, up to its end. They may reach back before `start`.
   int32_t recalled = 0;  // So many before `start` were left as drafts by the pass before.
+  int32_t since = 0;     // In a narrowed batch: no row before this position has left any state.
 };
 
 // An op with ring or recurrent state also writes it to `slot`, as it stands after a prompt's `row`.
@@ -70,7 +72,11 @@ struct Batch {
   SeqInfo* seqs = nullptr;         // [shape.seqs]
   int32_t* sample_rows = nullptr;  // [shape.samples] Ascending row indices.
   SlotTables slots;
-  std::span<const Snapshot> snapshots;  // On the host.
+  std::span<const Snapshot> snapshots;        // On the host.
+  std::span<const int32_t* const> histories;  // On the host: each prompt's tokens, from position 0.
+  // On the host: the runs of the prompts' rows that are within reach of something wanted (see
+  // ModelInfo::reach), in order. Absent: the whole prompts.
+  std::optional<std::span<const SeqInfo>> reached;
 
   // A slot, or kNoSnapshot.
   int32_t snapshot_after(int row) const {

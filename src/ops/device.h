@@ -68,6 +68,8 @@ class Device {
   virtual std::string name() const = 0;
   // True when the device's memory is the host's, and the queue runs work as it is added.
   virtual bool is_host() const = 0;
+  // Also true of a queue whose work the CPU does, which is too slow for a GPU's default limits.
+  virtual bool runs_on_cpu() const { return is_host(); }
   virtual MemoryInfo memory() const = 0;
 
   // Contents are undefined. Throws ConfigError when memory is short.
@@ -87,6 +89,7 @@ class Device {
   virtual std::unique_ptr<Event> make_event() = 0;
 
   // Records the ops that `work` queues, without running them. Null on a device without graphs.
+  // A device that wraps another may keep `work`, to capture it again while the graph lives.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>& work) = 0;
 
   // A new buffer with a copy of host memory.

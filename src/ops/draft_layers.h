@@ -67,6 +67,12 @@ struct SpreadLogitsArgs {
   Tensor out;                        // F32
 };
 
+// out += x
+struct AddLogitsArgs {
+  Tensor x;  // F32, like out.
+  Tensor out;
+};
+
 inline constexpr int kMostCandidates = 64;
 
 // DFlash2's selector, over a BeginDraftsArgs::kBlock batch. Each row after a sequence's first

@@ -37,18 +37,21 @@ struct BeginDraftsArgs {
   Kind kind = kChain;
   int offset = 0;
   int32_t mask_token = 0;
+  int block = 0;  // For kBlock. If not 0, each sequence has so many rows, whatever its drafts.
 
-  static StepShape shape_of(const StepShape& step, Kind kind) {
+  static StepShape shape_of(const StepShape& step, Kind kind, int block = 0) {
     const int seqs = step.generating_seqs;
-    const int rows = kind == kChain ? seqs : step.generating_rows;
-    return {rows, seqs, rows, seqs, rows, kind == kChain ? 0 : step.depth, rows - seqs};
+    const int each = kind == kChain ? 1 : block;
+    const int rows = each > 0 ? seqs * each : step.generating_rows;
+    return {rows, seqs, rows, seqs, rows, each > 0 ? each - 1 : step.depth, rows - seqs};
   }
 
   PLAIT_HOST_DEVICE void run(int index) const {
     const SeqInfo seq = step.seqs[index];
     const bool drafts = offset < seq.drafts;
-    const int first = kind == kChain ? index : seq.first_row;
-    const int rows = kind == kChain ? 1 : 1 + seq.drafts;
+    const int each = kind == kChain ? 1 : block;
+    const int first = each > 0 ? index * each : seq.first_row;
+    const int rows = each > 0 ? each : 1 + seq.drafts;
     const int start = seq.start + offset;
     batch.seqs[index] = drafts ? SeqInfo{seq.slot,
                                          start,
@@ -58,9 +61,9 @@ struct BeginDraftsArgs {
                                          seq.recalled + offset}
                                : SeqInfo{kPaddingSlot, 0, first, 1};
     const bool last = index + 1 == batch.shape.seqs;
-    const int end = last             ? batch.shape.rows
-                    : kind == kChain ? index + 1
-                                     : step.seqs[index + 1].first_row;
+    const int end = last       ? batch.shape.rows
+                    : each > 0 ? first + each
+                               : step.seqs[index + 1].first_row;
     for (int i = 0; first + i < end; ++i) {
       batch.sample_rows[first + i] = first + i;
       batch.rows[first + i] =

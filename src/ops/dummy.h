@@ -2,12 +2,13 @@
 //
 // With u = dummy_unit(seed, i), element i of all the matrices, in row-major order, is
 //   kBF16               BF16(u · limit)
-//   kFP8Block, kFP8Row  E4M3(u · 448)
+//   FP8                 E4M3(u · 448), or dummy_e5m2(u)
 //   kInt8Row            u · 127, rounded to the nearest even
 //   four bits           dummy_nibble(format, seed, i)
 // Every zero is kInt4Zero, and every E4M3 scale is 1. All other scales are dummy_scale().
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -18,6 +19,14 @@ namespace plait {
 
 PLAIT_HOST_DEVICE constexpr float dummy_unit(uint64_t seed, uint64_t index) {
   return 2 * unit_interval(keyed_bits(seed, index)) - 1;
+}
+
+// u · 448, cut down to three significant bits. Anything below 2⁻¹⁴ counts as that.
+PLAIT_HOST_DEVICE constexpr uint32_t dummy_e5m2(float unit) {
+  constexpr int kRebias = (127 - 15) << 2;
+  const auto bits = std::bit_cast<uint32_t>(unit * kE4M3Max);
+  const int size = static_cast<int>(bits >> 21 & 0x3ffU) - kRebias;
+  return (bits >> 24 & 0x80U) | (size < 4 ? 4 : size);
 }
 
 // Their mean is zero.
@@ -35,6 +44,8 @@ inline float dummy_scale(WeightFormat format, float limit) {
     case WeightFormat::kFP8Block:
     case WeightFormat::kFP8Row:
       return limit / kE4M3Max;
+    case WeightFormat::kFP8Tile:
+      return std::exp2(std::round(std::log2(limit / kE4M3Max)));
     case WeightFormat::kInt8Row:
       return limit / 127;
     case WeightFormat::kInt4:

@@ -50,6 +50,26 @@ void HostBackend::begin_step(const BeginStepArgs& args) {
   if (!scratch().measuring()) begin_step_on_host(args);
 }
 
+void HostBackend::adopt_step(const AdoptStepArgs& args) {
+  if (!scratch().measuring()) adopt_step_on_host(args);
+}
+
+void HostBackend::narrow_step(const NarrowStepArgs& args) {
+  if (scratch().measuring()) return;
+  const Batch& batch = *args.narrowed;
+  std::copy_n(args.whole->rows, batch.shape.generating_rows, batch.rows);
+  std::copy_n(args.whole->seqs, batch.shape.generating_seqs, batch.seqs);
+  int index = batch.shape.generating_seqs;
+  for (const SeqInfo& seq : batch.prompts) {
+    for (int i = 0; i < seq.rows; ++i) {
+      const int position = seq.start + i;
+      batch.rows[seq.first_row + i] = {seq.slot, position, batch.slots.token(seq.slot, position),
+                                       index};
+    }
+    batch.seqs[index++] = seq;
+  }
+}
+
 void HostBackend::begin_drafts(const BeginDraftsArgs& args) { run_each_sequence(scratch(), args); }
 void HostBackend::take_drafts(const TakeDraftsArgs& args) { run_each_sequence(scratch(), args); }
 void HostBackend::accept(const AcceptArgs& args) { run_each_sequence(scratch(), args); }
@@ -112,6 +132,14 @@ void HostBackend::spread_logits(const SpreadLogitsArgs& args) {
     const float* x = args.x.row<float>(row);
     std::transform(args.sources, args.sources + args.out.cols, args.out.row<float>(row),
                    [&](int32_t source) { return source < 0 ? -INFINITY : x[source]; });
+  }
+}
+
+void HostBackend::add_logits(const AddLogitsArgs& args) {
+  if (scratch().measuring()) return;
+  for (int row = 0; row < args.out.rows; ++row) {
+    float* out = args.out.row<float>(row);
+    std::transform(out, out + args.out.cols, args.x.row<float>(row), out, std::plus());
   }
 }
 

@@ -7,11 +7,12 @@
 
 namespace plait {
 
-// out[r] = table[batch.rows[r].token]
+// out[r] = table[batch.rows[r].token − first_token], or zeros if the table has no such row.
 struct EmbedArgs {
   const Batch* batch = nullptr;
   const Matrix* table = nullptr;  // kBF16 [vocabulary, width]. A tied head is the same matrix.
   Tensor out;                     // BF16 [rows, width]
+  int first_token = 0;
 };
 
 // out[i] = x[rows[i]]

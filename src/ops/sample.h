@@ -10,7 +10,7 @@
 //  4. The kept token with the largest z + gumbel_noise is taken, ties to the lower id.
 //
 // So a draw is a function of the logits, the key and the position. A NaN logit counts as −∞, and
-// the token is in range whatever the logits hold.
+// the history's token is in range whatever the logits hold.
 #pragma once
 
 #include <cmath>
@@ -23,6 +23,10 @@
 namespace plait {
 
 inline constexpr float kMassOne = 0x1p40F;
+inline constexpr int32_t kUnsoundDraw = -2;
+
+// False for NaN and +∞. Masks make −∞, so that is sound.
+PLAIT_HOST_DEVICE inline bool is_sound(float logit) { return logit < INFINITY; }
 
 // `position` is where the drawn token will stand.
 PLAIT_HOST_DEVICE inline float gumbel_noise(uint64_t key, int position, int token) {
@@ -31,7 +35,7 @@ PLAIT_HOST_DEVICE inline float gumbel_noise(uint64_t key, int position, int toke
 
 // Row i of the logits belongs to batch row batch.sample_rows[i]. Its token goes to tokens[i], and
 // to the slot's history at the next position, where the next step finds it. Padding rows are
-// skipped.
+// skipped. If any of a row's logits is not sound, tokens[i] is kUnsoundDraw.
 struct SampleArgs {
   const Batch* batch = nullptr;
   Tensor logits;              // F32 [shape.samples, vocabulary], left as it is.

@@ -11,6 +11,8 @@
 
 namespace plait {
 
+class Message;
+
 inline constexpr int32_t kAfterLastStep = -1;
 
 struct StepEntry {
@@ -65,6 +67,21 @@ struct BeginStepArgs {
   const Batch* batch = nullptr;
 };
 
+// In place of `begin_step`, on a later stage of a pipeline, which has been sent batch.rows and
+// seqs. Applies the patches, and then writes the generating rows' tokens to the history.
+struct AdoptStepArgs {
+  const StepHeader* descriptor = nullptr;
+  const Batch* batch = nullptr;
+};
+
+// Fills the rows and seqs of a batch that has the generating sequences of `whole`, and its own
+// prompts. Several of those may follow each other in one slot, and only the last leaves state
+// there. It has no samples.
+struct NarrowStepArgs {
+  const Batch* whole = nullptr;
+  const Batch* narrowed = nullptr;
+};
+
 // Builds descriptors on the host. It keeps its memory from one step to the next.
 class StepWriter {
  public:
@@ -79,16 +96,34 @@ class StepWriter {
   void add_generating(int slot, int rows, bool sampled);
   // One row, and then its drafts. All draw.
   void add_verifying(int slot, int drafts);
-  void add_prompt(int slot, int start, int rows, bool sampled);
+  // `history` is for Batch::histories, and must last until the step is launched.
+  void add_prompt(int slot, int start, int rows, bool sampled, const int32_t* history = nullptr);
+  // See Batch::reached: only the runs that are then added count for the last prompt.
+  void clear_reach() { reached_.pop_back(); }
+  void add_reach(int start, int rows, int since);
   // See Snapshot. `blocks` become the slot's.
   void add_snapshot(int row, int slot, std::span<const int32_t> blocks);
 
   const StepShape& shape() const { return shape_; }
   std::span<const SeqInfo> prompts() const { return prompts_; }
   std::span<const Snapshot> snapshots() const { return snapshots_; }
+  std::span<const int32_t* const> histories() const { return histories_; }
+  std::span<const SeqInfo> reached() const { return reached_; }
+  std::span<const StepEntry> entries() const { return entries_; }
+  std::span<const StepPatch> patches() const { return patches_; }
+  std::span<const int32_t> values_of(const StepPatch& patch) const {
+    return std::span(values_).subspan(patch.source, patch.count);
+  }
 
+  size_t bytes() const { return bytes_for(entries_.size(), patches_.size(), values_.size()); }
   // Returns the bytes written.
   size_t write(std::span<std::byte> out) const;
+
+  // For another process, which gets as much of each prompt's history as ops may read: its rows, and
+  // a page before them. That one keeps them in `histories`, by slot, each of which must have
+  // reserved room for a whole sequence.
+  void save(Message& message) const;
+  void load(Message& message, std::vector<std::vector<int32_t>>& histories);
 
  private:
   void add(const StepEntry& entry);
@@ -96,12 +131,15 @@ class StepWriter {
   StepShape shape_;
   std::vector<SeqInfo> prompts_;
   std::vector<Snapshot> snapshots_;
+  std::vector<const int32_t*> histories_;
+  std::vector<SeqInfo> reached_;
   std::vector<StepEntry> entries_;
   std::vector<StepPatch> patches_;
   std::vector<int32_t> values_;
 };
 
-// `begin_step` for back ends whose memory is the host's.
+// For back ends whose memory is the host's.
+void adopt_step_on_host(const AdoptStepArgs& args);
 void begin_step_on_host(const BeginStepArgs& args);
 
 }  // namespace plait

@@ -7,8 +7,9 @@
 namespace plait {
 
 std::string_view name_of(WeightFormat format) {
-  constexpr std::array<std::string_view, 7> kNames{
-      "BF16", "FP8 128x128", "FP8 per channel", "INT8 per channel", "INT4", "NVFP4", "MXFP4"};
+  constexpr std::array<std::string_view, 8> kNames{
+      "BF16",      "FP8 128x128", "FP8 per channel", "INT8 per channel",
+      "FP8 32x32", "INT4",        "NVFP4",           "MXFP4"};
   return kNames.at(static_cast<size_t>(format));
 }
 
@@ -20,6 +21,7 @@ int MatrixShape::scale_cols() const {
       return group;
     case WeightFormat::kNVFP4:
       return 16;
+    case WeightFormat::kFP8Tile:
     case WeightFormat::kMXFP4:
       return 32;
     default:
@@ -36,12 +38,16 @@ uint64_t MatrixShape::bytes() const {
   if (format == WeightFormat::kFP8Block) {
     return bytes + 4 * groups * sections() * ceil_div(section_rows(), kScaleBlock);
   }
-  return bytes + all_rows * groups * (format != WeightFormat::kInt4 ? 1 : zeros ? 4 : 2);
+  return bytes + all_rows / scale_rows() * groups *
+                     (format != WeightFormat::kInt4 ? 1
+                      : zeros                       ? 4
+                                                    : 2);
 }
 
 std::string describe_format(const MatrixShape& shape) {
   std::string text(name_of(shape.format));
-  if (shape.format == WeightFormat::kBF16) return text;
+  if (shape.format == WeightFormat::kBF16 || shape.microscaled) return text;
+  if (shape.e5m2) text += " in E5M2";
   if (shape.format == WeightFormat::kInt4) {
     text += shape.group >= shape.cols ? " per channel" : str(" in groups of {}", shape.group);
     if (shape.zeros) text += " with zero points";

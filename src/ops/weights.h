@@ -20,12 +20,14 @@ enum class WeightFormat : uint8_t {
   kFP8Block,  // E4M3, with a scale for each kScaleBlock × kScaleBlock block.
   kFP8Row,    // E4M3, with a scale for each row.
   kInt8Row,   // Signed bytes, with a scale for each row.
+  kFP8Tile,   // E4M3, with an E8M0 scale for each kScaleTile × kScaleTile tile.
   kInt4,      // u − zero for u in 0..15, with a scale and a zero for each group of a row.
   kNVFP4,     // E2M1, with an E4M3 scale for each 16 of a row, and a scale for each row.
   kMXFP4,     // E2M1, with an E8M0 scale for each 32 of a row.
 };
 
 inline constexpr int kScaleBlock = 128;
+inline constexpr int kScaleTile = 32;
 inline constexpr int kInt4Zero = 8;  // Where none are stored.
 
 constexpr int bits_of(WeightFormat format) {
@@ -65,13 +67,24 @@ struct MatrixShape {
   InputRule input = {};
   int group = 0;       // kInt4: a multiple of 32. A row's last group may be short.
   bool zeros = false;  // kInt4: whether they are stored.
+  // For the ops of ops/microscaled.h and no others: kFP8Tile, which always is, or kMXFP4. Both
+  // sides are multiples of 32.
+  bool microscaled = false;
+  bool e5m2 = false;  // kFP8Block and kFP8Row: the elements are E5M2. Inputs still become E4M3.
 
   // A section is a whole matrix, or one half of a gated one. Scale blocks start anew in each.
   int sections() const { return count * (gated ? 2 : 1); }
   int section_rows() const { return gated ? rows / 2 : rows; }
-  bool quantizes_input() const { return bits_of(format) == 8 && input.kind != InputRule::kBF16; }
+  bool quantizes_input() const {
+    return bits_of(format) == 8 && input.kind != InputRule::kBF16 && !microscaled;
+  }
   // The columns that one of MatrixPart::scales covers, or 0 if the format has none.
   int scale_cols() const;
+  int scale_rows() const {
+    return format == WeightFormat::kFP8Block  ? kScaleBlock
+           : format == WeightFormat::kFP8Tile ? kScaleTile
+                                              : 1;
+  }
   // Of the elements and scales, without a back end's padding. A kInt4 scale counts as two bytes,
   // and so does a zero.
   uint64_t bytes() const;
@@ -86,7 +99,7 @@ struct MatrixPart {
   const void* data = nullptr;
   DType dtype = DType::kBF16;
   int rows = 0;
-  // [rows, ⌈cols / scale_cols⌉], and for kFP8Block only ⌈rows / 128⌉ rows.
+  // [⌈rows / scale_rows⌉, ⌈cols / scale_cols⌉]
   const void* scales = nullptr;
   DType scale_dtype = DType::kF32;
   const float* row_scales = nullptr;  // [rows]
@@ -100,8 +113,8 @@ struct DummyWeights {
   float limit = 0;
 };
 
-// The parts, in order, are the rows of all sections. No part spans two sections, and a kFP8Block
-// part starts on a multiple of 128 rows within its section. They are read only during the load.
+// The parts, in order, are the rows of all sections. No part spans two sections, and each
+// starts on a multiple of scale_rows within its section. They are read only during the load.
 struct MatrixSource {
   MatrixShape shape;
   std::vector<MatrixPart> parts;

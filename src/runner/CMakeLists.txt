@@ -1,1 +1,1 @@
-plait_library(runner DEPS ops scheduler speculation)
+plait_library(runner DEPS ops parallel scheduler speculation trace)

@@ -31,13 +31,18 @@ StepOutputs Runner::RingPlace::outputs() const {
 }
 
 std::span<const DraftOutcome> Runner::RingPlace::draft_outcomes() const {
-  return {outputs().outcomes, static_cast<size_t>(shape.depth > 0 ? shape.generating_seqs : 0)};
+  return {outputs().outcomes, static_cast<size_t>(shape().depth > 0 ? shape().generating_seqs : 0)};
 }
 
 Runner::Runner(Backend& backend, const Model& model, const RunnerOptions& options)
     : device_(backend.device()),
+      watchers_(backend.watchers()),
       options_(options),
-      block_bytes_(model.state_layout().block_bytes()) {
+      shard_(model.info().shard),
+      flight_(options.limits.stages, device_.is_host()),
+      block_bytes_(model.state_layout().block_bytes()),
+      ring_(flight_.places()),
+      events_(flight_.places() + 1) {
   const StepLimits& limits = options.limits;
   backend.scratch().reserve(device_, options.scratch_bytes);
   arena_ = device_.allocate(options.blocks * block_bytes_);
@@ -55,12 +60,12 @@ Runner::Runner(Backend& backend, const Model& model, const RunnerOptions& option
     place.outcomes = device_.allocate_pinned(limits.seqs * sizeof(DraftOutcome));
     place.sample_scores = device_.allocate_pinned(samples * sizeof(TokenScore));
     place.prompt_scores = device_.allocate_pinned(limits.rows * sizeof(TokenScore));
+    place.drafted = device_.make_event();
     if (options.pooling)
       place.hidden = device_.allocate_pinned(sizeof(uint16_t) * limits.rows * model.info().hidden);
   }
   for (StepEvents& events : events_) events = {device_.make_event(), device_.make_event()};
-  drafted_ = device_.make_event();
-  if (options.graphs) capture_graphs();
+  if (options.graphs && !device_.is_host()) capture_graphs();
 }
 
 Runner::~Runner() {
@@ -85,89 +90,163 @@ void Runner::capture_graphs() {
 
 // False on a device without graphs. A graph's first replay is slow, so each runs while the next is
 // being captured.
-bool Runner::capture(const StepView& step) {
-  DecodeGraphs graphs{.step = step};
-  for (size_t place = 0; place < ring_.size(); ++place) {
-    graphs.by_place[place] = device_.capture([this, step, outputs = ring_[place].outputs()] {
-      pass_->begin(step, outputs.outcomes);
-      pass_->forward(step);
-      pass_->draw(step, outputs);
-    });
-    if (!graphs.by_place[place]) return false;
-    graphs.by_place[place]->replay();
+bool Runner::capture(StepView step) {
+  const auto record = [&](const std::function<void()>& work) {
+    std::unique_ptr<Graph> graph = device_.capture(work);
+    if (graph) graph->replay();
+    return graph;
+  };
+  DecodeGraphs all{step.shape, std::vector<PlaceGraphs>(ring_.size())};
+  for (PlaceGraphs& graphs : all.by_place) {
+    const StepOutputs outputs = ring_[step.place].outputs();
+    if (pipelined()) {
+      if (!shard_.first_stage()) pass_->begin(step, nullptr);  // No parcel has come yet.
+      graphs.stage = record([this, step, outputs] {
+        if (shard_.first_stage()) pass_->begin(step, outputs.outcomes);
+        pass_->run_stage(step);
+      });
+    }
+    if (shard_.first_stage()) {
+      step.best_logits = true;
+      graphs.to_draws = record([this, step, outputs] {
+        if (!pipelined()) pass_->begin(step, outputs.outcomes);
+        pass_->forward(step);
+        pass_->draw(step, outputs);
+      });
+      step.best_logits = false;
+      // A watcher may keep a step's events with its graphs.
+      const bool shares = !pipelined() && step.place > 0 && watchers_.empty();
+      graphs.to_logits = shares ? all.by_place[0].to_logits : record([this, step] {
+        if (!pipelined() && step.shape.depth == 0) pass_->begin(step, nullptr);
+        pass_->forward(step);
+      });
+    }
+    if (!graphs.stage && !graphs.to_draws) return false;
+    ++step.place;
   }
-  graphs.to_logits = device_.capture([this, step] {
-    if (step.shape.depth == 0) pass_->begin(step, nullptr);
-    pass_->forward(step);
-  });
-  graphs.to_logits->replay();
-  graphs_.push_back(std::move(graphs));
+  graphs_.push_back(std::move(all));
   return true;
 }
 
 const Runner::DecodeGraphs* Runner::graphs_for(const StepShape& shape) const {
   if (shape.generating_rows != shape.rows || shape.samples != shape.rows) return nullptr;
   const auto found = std::ranges::find_if(graphs_, [&](const DecodeGraphs& graphs) {
-    return graphs.step.shape.seqs >= shape.seqs && graphs.step.shape.depth >= shape.depth;
+    return graphs.shape.seqs >= shape.seqs && graphs.shape.depth >= shape.depth;
   });
   return found == graphs_.end() ? nullptr : &*found;
 }
 
-void Runner::launch(const StepPlan& plan) {
-  PLAIT_CHECK(can_launch());
-  const size_t index = launched_ % ring_.size();
-  RingPlace& place = ring_[index];
-  place.shape = plan.descriptor.shape();
-  PLAIT_CHECK(place.shape.rows <= options_.limits.rows && place.shape.seqs <= options_.limits.seqs);
+bool Runner::draws_in_graph(const StepPlan& plan) const {
+  return !plan.steered && !(plan.needs_all_logits && shard_.tensor.size > 1);
+}
 
-  send_descriptor(plan.descriptor);
-  if (options_.timed) events_of(launched_).start->record();
+void Runner::turn(const StepPlan* plan) {
+  const trace::HostSpan span("launch");
+  if (plan != nullptr) admit(*plan);
+  flight_.turn(plan != nullptr, plan != nullptr && plan->steered);
+  const int stage = shard_.pipeline.rank;
+  const std::optional<uint64_t> own = flight_.at(stage);
+  // The step of the stage before, which for the first is the last.
+  const std::optional<uint64_t> next =
+      flight_.at((stage + flight_.stages() - 1) % flight_.stages());
+  attend(own ? own : next);
+  if (own) start_step(*own);
+  if (pipelined()) {
+    pass_->hand_over(own ? &place_of(*own).step : nullptr, next ? &place_of(*next).step : nullptr);
+  }
+  attend(stage == 0 ? next : std::nullopt);
+  if (stage > 0 && own) events_of(*own).end->record();
+  if (stage == 0 && next) run_to_end(*next);
+}
+
+std::span<Watcher* const> Runner::watchers_of(uint64_t step) {
+  return std::span(watchers_).first(place_of(step).plan->watch.reports ? watchers_.size() : 0);
+}
+
+void Runner::attend(std::optional<uint64_t> step) {
+  if (step && watchers_of(*step).empty()) step.reset();
+  for (Watcher* watcher : watchers_) watcher->attend(step);
+}
+
+void Runner::admit(const StepPlan& plan) {
+  PLAIT_CHECK(flight_.can_launch());
+  const int index = flight_.place_of(flight_.launched());
+  const StepWriter& written = plan.descriptor;
+  const StepShape& shape = written.shape();
+  PLAIT_CHECK(shape.rows <= options_.limits.rows && shape.seqs <= options_.limits.seqs);
+  const DecodeGraphs* graphs = graphs_for(shape);
+  RingPlace& place = ring_[index];
+  place.plan = &plan;
+  place.graphs = graphs ? &graphs->by_place[index] : nullptr;
+  place.step = graphs ? StepView{graphs->shape}
+                      : StepView{shape, written.prompts(), written.snapshots(), written.histories(),
+                                 written.reached()};
+  place.step.place = index;
+  place.step.best_logits = !plan.needs_all_logits;
+  for (Watcher* watcher : watchers_of(flight_.launched())) {
+    watcher->admit({flight_.launched(), &plan, graphs ? std::optional(graphs->shape) : std::nullopt,
+                    device_.is_host() || flight_.in_flight() == 0});
+  }
+}
+
+// All that comes before the hand-over.
+void Runner::start_step(uint64_t number) {
+  RingPlace& place = place_of(number);
+  const StepPlan& plan = *place.plan;
+  send_descriptor(number);
+  if (options_.timed) events_of(number).start->record();
   if (!plan.copies.empty()) device_.copy_blocks({arena(), arena(), block_bytes_, plan.copies});
-  const DecodeGraphs* graphs = graphs_for(place.shape);
-  StepView step =
-      graphs ? graphs->step
-             : StepView{place.shape, plan.descriptor.prompts(), plan.descriptor.snapshots()};
-  const StepOutputs outputs = place.outputs();
-  if (graphs == nullptr || (plan.steered && step.shape.depth > 0)) {
-    pass_->begin(step, outputs.outcomes);
-    if (plan.steered) drafted_->record();
+  if (pipelined() && place.graphs) {
+    place.graphs->stage->replay();
+  } else if (shard_.first_stage() &&
+             (!place.graphs || (!draws_in_graph(plan) && place.step.shape.depth > 0))) {
+    pass_->begin(place.step, place.outputs().outcomes);
   }
-  if (device_.is_host()) drop_empty_rows(step.shape, plan.members.back(), place.draft_outcomes());
-  if (graphs) {
-    (plan.steered ? graphs->to_logits : graphs->by_place[index])->replay();
+  if (plan.steered) place.drafted->record();
+  if (pipelined() && !place.graphs) pass_->run_stage(place.step);
+  if (!pipelined() && device_.is_host())
+    drop_empty_rows(place.step.shape, plan.members.back(), place.draft_outcomes());
+}
+
+void Runner::run_to_end(uint64_t number) {
+  const RingPlace& place = place_of(number);
+  const StepPlan& plan = *place.plan;
+  if (place.graphs && draws_in_graph(plan)) {
+    place.graphs->to_draws->replay();
   } else {
-    pass_->forward(step, plan.members, place.hidden.get());
-    if (!plan.steered) pass_->draw(step, outputs);
-  }
-  ++launched_;
-  if (plan.steered) {
-    unfinished_ = step;
-    return;
+    place.graphs ? place.graphs->to_logits->replay()
+                 : pass_->forward(place.step, plan.members, place.hidden.get());
+    if (plan.steered) return attend(std::nullopt);
+    pass_->draw(place.step, place.outputs());
   }
   // Outside the graphs, so that steps in which nobody wants logprobs pay nothing for them.
-  if (plan.scores_samples) pass_->score_draws(step);
-  end_step(plan);
+  if (plan.scores_samples) pass_->score_draws(place.step);
+  end_step(number);
 }
 
 std::span<const DraftOutcome> Runner::await_drafts() const {
-  const auto outcomes = ring_[retired_ % ring_.size()].draft_outcomes();
-  if (!outcomes.empty()) drafted_->wait();
-  return outcomes;
+  const RingPlace& place = ring_[flight_.place_of(flight_.retired())];
+  if (!place.draft_outcomes().empty()) place.drafted->wait();
+  return place.draft_outcomes();
 }
 
-void Runner::finish(const StepPlan& plan) {
-  PLAIT_CHECK(unfinished_ && steps_in_flight() == 1);
-  const RingPlace& place = ring_[retired_ % ring_.size()];
-  pass_->steer_and_draw(*unfinished_, steering_, place.outputs(), plan.scores_samples);
-  unfinished_.reset();
-  end_step(plan);
+void Runner::finish() {
+  flight_.finish();
+  if (!shard_.first_stage()) return;
+  const trace::HostSpan span("launch");
+  const RingPlace& place = place_of(flight_.retired());
+  for (Watcher* watcher : watchers_of(flight_.retired()))
+    watcher->steer(flight_.retired(), steering_);
+  attend(flight_.retired());
+  pass_->steer_and_draw(place.step, steering_, place.outputs(), place.plan->scores_samples);
+  end_step(flight_.retired());
 }
 
-void Runner::send_descriptor(const StepWriter& descriptor) {
-  RingPlace& place = ring_[launched_ % ring_.size()];
-  const RingPlace& previous = ring_[(launched_ + ring_.size() - 1) % ring_.size()];
-  const size_t bytes =
-      descriptor.write({data_of<std::byte>(place.descriptor), options_.limits.descriptor_bytes()});
+void Runner::send_descriptor(uint64_t number) {
+  RingPlace& place = place_of(number);
+  const RingPlace& previous = place_of(number + ring_.size() - 1);
+  const size_t bytes = place.plan->descriptor.write(
+      {data_of<std::byte>(place.descriptor), options_.limits.descriptor_bytes()});
   place.descriptor_bytes = bytes;
   const bool already_there =
       bytes == previous.descriptor_bytes &&
@@ -175,28 +254,33 @@ void Runner::send_descriptor(const StepWriter& descriptor) {
   if (!already_there) device_.copy(pass_->descriptor(), place.descriptor.get(), bytes);
 }
 
-void Runner::end_step(const StepPlan& plan) {
-  const RingPlace& place = ring_[(launched_ - 1) % ring_.size()];
-  if (plan.scores_samples) {
+void Runner::end_step(uint64_t number) {
+  const RingPlace& place = place_of(number);
+  if (place.plan->scores_samples) {
     device_.copy(place.sample_scores.get(), pass_->sample_scores(),
-                 place.shape.samples * sizeof(TokenScore));
+                 place.shape().samples * sizeof(TokenScore));
   }
-  for (const StepMember& member : plan.members) {
+  for (const StepMember& member : place.plan->members) {
     const auto [first, count] = member.scored;
     if (count == 0) continue;
     device_.copy(data_of<TokenScore>(place.prompt_scores) + first, pass_->prompt_scores() + first,
                  count * sizeof(TokenScore));
   }
-  events_of(launched_ - 1).end->record();
+  attend(std::nullopt);
+  events_of(number).end->record();
 }
 
-StepResults Runner::retire() {
-  PLAIT_CHECK(steps_in_flight() > (awaits_steering() ? 1 : 0));
-  const RingPlace& place = ring_[retired_ % ring_.size()];
-  const StepEvents& events = events_of(retired_);
-  events.end->wait();
-  const size_t samples = place.shape.samples;
-  const size_t rows = place.shape.rows;
+StepResults Runner::retire(StepReport& report) {
+  const uint64_t number = flight_.retired();
+  flight_.retire();
+  const RingPlace& place = place_of(number);
+  const StepEvents& events = events_of(number);
+  {
+    const trace::HostSpan span("wait");
+    events.end->wait();
+  }
+  const size_t samples = place.shape().samples;
+  const size_t rows = place.shape().rows;
   StepResults results{.tokens = {data_of<int32_t>(place.tokens), samples},
                       .outcomes = place.draft_outcomes(),
                       .sample_scores = {data_of<TokenScore>(place.sample_scores), samples},
@@ -204,10 +288,12 @@ StepResults Runner::retire() {
                       .hidden = data_of<uint16_t>(place.hidden)};
   if (options_.timed) {
     results.seconds = events.end->seconds_since(*events.start);
-    if (retired_ > 0)
-      results.gap_seconds = events.start->seconds_since(*events_of(retired_ - 1).end);
+    if (number > 0) results.gap_seconds = events.start->seconds_since(*events_of(number - 1).end);
   }
-  ++retired_;
+  for (Watcher* watcher : watchers_of(number)) {
+    const trace::HostSpan span("report");
+    watcher->retire(number, {results.tokens, results.outcomes}, report);
+  }
   return results;
 }
 

@@ -7,22 +7,23 @@
 // How a draw is steered depends on the draw before it. So a steered step is queued only as far as
 // its logits, and the host works out the rest, masks above all, while that much runs.
 //
-// Drafting, verifying and accepting are one graph, of which there is one for each depth too.
+// Drafting, verifying and accepting are one graph, of which there is one for each depth too. Where
+// the vocabulary is split, it exchanges only the best logits; a step that needs all is queued like
+// a steered one. In a pipeline, a stage's layers are one graph, and what ends a step is another.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
+#include "runner/flight.h"
 #include "runner/step_pass.h"
 #include "speculation/sizes.h"
+#include "trace/watcher.h"
 
 namespace plait {
-
-inline constexpr int kMaxStepsInFlight = 2;
 
 struct RunnerOptions {
   StepLimits limits;
@@ -57,27 +58,30 @@ class Runner {
   void* arena() const { return arena_.get(); }
   // How many sizes of decode step are captured.
   int graphs() const { return static_cast<int>(graphs_.size()); }
-  int steps_in_flight() const { return static_cast<int>(launched_ - retired_); }
-  // A host device has run a step by the time it is launched, so it gains nothing from a second.
-  bool can_launch() const {
-    return !awaits_steering() && steps_in_flight() < (device_.is_host() ? 1 : kMaxStepsInFlight);
-  }
+  const Flight& flight() const { return flight_; }
 
-  void launch(const StepPlan& plan);
+  // Launches the step, or with null only moves the pipeline on. A plan must last until it retires.
+  void turn(const StepPlan* plan);
 
-  // The newest step is steered, and unfinished. Once it is the only one in flight, fill in a row of
-  // steering() for each of its samples, and finish it.
-  bool awaits_steering() const { return unfinished_.has_value(); }
+  // While the flight awaits steering, and once that step is the oldest: fill in a row of steering()
+  // for each of its samples, and finish it.
   const SteeringTable& steering() const { return steering_; }
   // Waits for that step's drafts. Of the outcomes, only they and their counts are there yet.
   std::span<const DraftOutcome> await_drafts() const;
-  void finish(const StepPlan& plan);
+  void finish();
 
-  // Waits for the oldest step in flight.
-  StepResults retire();
+  // Waits for the oldest step in flight. What the back end's watchers have to say goes to `report`.
+  StepResults retire(StepReport& report);
 
  private:
-  // A step's pinned memory.
+  struct PlaceGraphs {
+    std::unique_ptr<Graph> stage;  // In a pipeline.
+    std::unique_ptr<Graph> to_draws;
+    // Outside a pipeline, drafting, if there is any, is queued op by op before it.
+    std::shared_ptr<Graph> to_logits;
+  };
+
+  // A step in flight, and its pinned memory.
   struct RingPlace {
     Buffer descriptor;
     size_t descriptor_bytes = 0;
@@ -86,17 +90,19 @@ class Runner {
     Buffer sample_scores;
     Buffer prompt_scores;
     Buffer hidden;
-    StepShape shape;
+    std::unique_ptr<Event> drafted;
+    const StepPlan* plan = nullptr;
+    StepView step;
+    const PlaceGraphs* graphs = nullptr;
 
+    const StepShape& shape() const { return plan->descriptor.shape(); }
     StepOutputs outputs() const;
     std::span<const DraftOutcome> draft_outcomes() const;
   };
 
   struct DecodeGraphs {
-    StepView step;
-    std::array<std::unique_ptr<Graph>, kMaxStepsInFlight> by_place;
-    // For steered steps. Drafting, if there is any, is queued op by op before it.
-    std::unique_ptr<Graph> to_logits;
+    StepShape shape;
+    std::vector<PlaceGraphs> by_place;
   };
 
   struct StepEvents {
@@ -104,28 +110,35 @@ class Runner {
     std::unique_ptr<Event> end;
   };
 
+  bool pipelined() const { return flight_.stages() > 1; }
+  RingPlace& place_of(uint64_t step) { return ring_[flight_.place_of(step)]; }
   void capture_graphs();
-  bool capture(const StepView& step);
+  bool capture(StepView step);
   const DecodeGraphs* graphs_for(const StepShape& shape) const;
-  void send_descriptor(const StepWriter& descriptor);
-  void end_step(const StepPlan& plan);
+  void admit(const StepPlan& plan);
+  std::span<Watcher* const> watchers_of(uint64_t step);
+  void attend(std::optional<uint64_t> step);
+  void start_step(uint64_t number);
+  void run_to_end(uint64_t number);
+  void send_descriptor(uint64_t number);
+  void end_step(uint64_t number);
+  bool draws_in_graph(const StepPlan& plan) const;
   StepEvents& events_of(uint64_t step) { return events_[step % events_.size()]; }
 
   Device& device_;
+  std::vector<Watcher*> watchers_;
   RunnerOptions options_;
+  Shard shard_;
+  Flight flight_;
   size_t block_bytes_;
   Buffer arena_;
   std::array<Buffer, 3> steering_memory_;
   SteeringTable steering_;
-  std::optional<StepView> unfinished_;
-  std::unique_ptr<Event> drafted_;
   std::unique_ptr<StepPass> pass_;
-  std::array<RingPlace, kMaxStepsInFlight> ring_;
+  std::vector<RingPlace> ring_;
   // One more than are in flight, because a step is timed from the end of the one before.
-  std::array<StepEvents, kMaxStepsInFlight + 1> events_;
+  std::vector<StepEvents> events_;
   std::vector<DecodeGraphs> graphs_;  // By ascending size, and then depth.
-  uint64_t launched_ = 0;
-  uint64_t retired_ = 0;
 };
 
 }  // namespace plait

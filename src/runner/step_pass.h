@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <vector>
 
-#include "models/model.h"
+#include "runner/parcel.h"
 #include "scheduler/plan.h"
 
 namespace plait {
@@ -27,6 +29,10 @@ struct StepView {
   StepShape shape;
   std::span<const SeqInfo> prompts;
   std::span<const Snapshot> snapshots;
+  std::span<const int32_t* const> histories;
+  std::optional<std::span<const SeqInfo>> reached;
+  int place = 0;             // See Flight.
+  bool best_logits = false;  // Whether its draws are among the best tokens alone.
 };
 
 // On the device or pinned.
@@ -47,8 +53,14 @@ class StepPass {
 
   // Begins the step whose descriptor is in descriptor(), and drafts for it.
   void begin(const StepView& step, DraftOutcome* outcomes);
-  // Goes on as far as the logits. The scores of the members' scored rows go to prompt_scores(), and
-  // their pooled rows to `hidden`, by batch row.
+  // In a pipeline: runs this stage's layers. The first stage has begun the step, and the others
+  // have its descriptor and its parcel.
+  void run_stage(const StepView& step);
+  // Sends one step on, and receives another. Either may be null.
+  void hand_over(const StepView* sent, const StepView* received);
+  // Goes on as far as the logits: in a pipeline, from where the last stage has ended. The scores of
+  // the members' scored rows go to prompt_scores(), and their pooled rows to `hidden`, by batch
+  // row.
   void forward(const StepView& step, std::span<const StepMember> members = {},
                void* hidden = nullptr);
   // Also accepts drafts.
@@ -65,7 +77,10 @@ class StepPass {
   const TokenScore* prompt_scores() const { return prompt_scores_; }  // By batch row.
 
  private:
+  Parcel parcel_of(const StepView& step) const;
   Batch batch_of(const StepView& step) const;
+  void dry_run(const StepView& step, std::span<const StepMember> members = {});
+  void begin_head(const Batch& batch) { backend_.begin_part({StepPart::kHead, &batch, 0, true}); }
   void draw_from(const Batch& batch, Tensor logits, const StepOutputs& outputs);
   void score(const Batch& batch, Tensor logits);
   void score_prompt(const Batch& batch, Tensor x, RowRange rows);
@@ -79,6 +94,7 @@ class StepPass {
   Tensor logits_;
   TokenScore* sample_scores_;
   TokenScore* prompt_scores_;
+  std::vector<std::byte*> parcels_;  // By place. None without a pipeline.
 };
 
 // `seqs` sequences that each run one row and `depth` drafts, all of which draw.

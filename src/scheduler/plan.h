@@ -21,6 +21,8 @@ struct StepLimits {
   int state_blocks = 0;          // What each sequence holds beside its pages.
   int64_t attention_parity = 0;  // ModelInfo's. 0 counts all rows alike.
   int drafts = 0;                // Of a sequence.
+  int reach = 0;                 // ModelInfo's.
+  int stages = 1;                // Of the pipeline, which holds as many steps.
 
   // Each needs a row of logits, so a step has only so many.
   int draft_rows() const { return std::min(seqs * drafts, 256); }
@@ -33,8 +35,12 @@ struct StepLimits {
 
   int pages() const { return ceil_div(length, kPageTokens); }
 
-  // Each has a slot of its own, after those of the sequences.
+  // Of a step. Each has a slot of its own, after those of the sequences, until the step has ended.
   int snapshots() const { return rows / kPageTokens; }
+  int first_snapshot_slot(uint64_t step) const {
+    return seqs + static_cast<int>(step % stages) * snapshots();
+  }
+  int slots() const { return seqs + stages * snapshots(); }
 
   // What the sequences that resume from the cache may bring to a step, in tokens and pages.
   int inherited_words() const { return 4 * (length + pages()); }
@@ -66,6 +72,29 @@ struct StepMember {
   RowRange pooled;         // Prompt rows whose hidden states are wanted.
 };
 
+// A token that takes the place of the device's own, when a trace is replayed.
+struct ForcedToken {
+  int32_t slot = 0;
+  int32_t position = 0;
+  int32_t token = 0;
+};
+
+// What is asked of the back ends that watch (trace/watcher.h). The scheduler leaves it alone.
+struct StepWatch {
+  bool reports = false;         // Without it, they do not hear of the step.
+  std::vector<uint8_t> traced;  // By member.
+  bool checked = false;         // For values that are not finite.
+  bool timed = false;           // For either of the next two.
+  int timeline = 0;             // Which, counting from 1.
+  bool logged = false;
+  bool after_pause = false;  // There was no request before it.
+  std::vector<ForcedToken> forced_drafts;
+  std::vector<ForcedToken> forced_draws;
+
+  bool traces() const { return std::ranges::count(traced, 1) > 0; }
+  bool has_news() const { return checked || timed || traces(); }
+};
+
 struct StepPlan {
   uint64_t number = 0;
   StepWriter descriptor;
@@ -73,6 +102,8 @@ struct StepPlan {
   bool scores_samples = false;      // Whether any draw needs its logprobs.
   bool steered = false;             // Whether any draw needs ops/steer.h.
   std::vector<BlockCopy> copies;    // To be made first.
+  bool needs_all_logits = false;    // Whether any draw looks beyond ops/best_logits.h.
+  StepWatch watch;
 };
 
 }  // namespace plait

@@ -50,11 +50,11 @@ void Scheduler::cancel(SequenceId id) {
   cache_.tidy();
 }
 
-bool Scheduler::plan(StepPlan& step, int drafts) {
+bool Scheduler::plan(StepPlan& step, int drafts, int piped) {
   PLAIT_CHECK(drafts <= limits_.drafts);
-  StepBuilder builder(step, limits_, cache_.begin_step());
+  StepBuilder builder(step, limits_, cache_.begin_step(), turns_);
   const bool all_have_pages = grow_pages();
-  plan_generating(builder, drafts, all_have_pages);
+  plan_generating(builder, drafts, piped, all_have_pages);
   // A newcomer never takes what a running sequence is waiting for.
   plan_prompts(builder, all_have_pages);
   const Sequence* urgent = std::exchange(crowded_out_, nullptr);
@@ -63,6 +63,7 @@ bool Scheduler::plan(StepPlan& step, int drafts) {
     preempt_last();
   }
   cache_.tidy();
+  if (!step.members.empty()) ++turns_;
   return !step.members.empty();
 }
 
@@ -81,15 +82,18 @@ bool Scheduler::grow_pages() {
   return all_served;
 }
 
-void Scheduler::plan_generating(StepBuilder& step, int drafts, bool adds_pages) {
-  const auto ready = [](const Sequence* seq) {
-    return seq->generating() && seq->has_page_for_next_row();
-  };
-  int spare_rows =
-      limits_.generating_rows - static_cast<int>(std::ranges::count_if(running_, ready));
+void Scheduler::plan_generating(StepBuilder& step, int drafts, int piped, bool adds_pages) {
+  ready_.clear();
+  std::ranges::copy_if(running_, std::back_inserter(ready_), [&](const Sequence* seq) {
+    return seq->generating() && seq->has_page_for_next_row() && seq->turns + piped <= turns_;
+  });
+  if (const size_t share = ceil_div(running(), limits_.stages); ready_.size() > share) {
+    std::ranges::stable_sort(ready_, {}, &Sequence::turns);  // Those that have waited longest.
+    ready_.resize(share);
+  }
+  int spare_rows = limits_.generating_rows - static_cast<int>(ready_.size());
   int draft_rows = limits_.draft_rows();
-  for (Sequence* seq : running_) {
-    if (!ready(seq)) continue;
+  for (Sequence* seq : ready_) {
     const int behind = seq->length() - seq->residence.computed;
     int own_drafts =
         std::min({drafts, spare_rows, draft_rows, seq->max_length - seq->length() - 1});
@@ -128,9 +132,14 @@ bool Scheduler::run_prompt(StepBuilder& step, Sequence& seq) {
   Residence& home = seq.residence;
   const int rows = step.prompt_rows_that_fit(seq, home.computed);
   if (rows == 0) return false;
+  const int end = home.computed + rows;
+  const int earliest = limits_.reach > 0 ? home.deep.first_exact(home.computed, limits_.reach) : 0;
   const auto snapshots =
-      cache_.advance(seq.claim, home.lease, home.computed + rows, running(), step.copies());
-  if (snapshots) step.add_prompt(seq, rows, *snapshots);
+      cache_.advance(seq.claim, home.lease, earliest, end, running(), step.copies());
+  if (snapshots) {
+    step.add_prompt(seq, rows, *snapshots,
+                    cache_.wanted_snapshots(seq.claim, end, end + limits_.reach));
+  }
   if (seq.in_prompt()) return false;
   unserved_.erase(seq.rank.arrival);
   return true;
@@ -178,6 +187,7 @@ Room Scheduler::admit(Sequence& seq, int hit_pages) {
   home.slot = free_slots_.back();
   free_slots_.pop_back();
   home.computed = hit_pages * kPageTokens;
+  home.deep = DeepRun(home.computed);
   if (!seq.cached_tokens) seq.cached_tokens = home.computed;
   return room;
 }

@@ -11,6 +11,9 @@
 // token; when it is one, the draws after it are dropped. A draft in flight is assumed to be
 // accepted, so no step passes a sequence's length or pages. Drafts never preempt. Nothing is freed
 // while a step in flight touches it.
+//
+// In a pipeline, generating sequences are shared out among as many steps as there are stages, since
+// each must wait for its draw to come round. A prompt's chunks follow each other at once.
 #pragma once
 
 #include <cstdint>
@@ -49,7 +52,8 @@ class Scheduler {
 
   // False when nothing can run until a step is committed, a transfer lands or a sequence is added.
   // Each generating sequence gets `drafts` rows for drafts, as far as there is room.
-  bool plan(StepPlan& step, int drafts = 0);
+  // The newest `piped` steps have yet to come out of the pipeline.
+  bool plan(StepPlan& step, int drafts = 0, int piped = 0);
   // Takes the draws of the oldest step in flight. The result lasts until the next commit.
   // If it had drafts, there is an outcome for each generating sequence.
   std::span<const Progress> commit(const StepPlan& step, std::span<const int32_t> draws,
@@ -76,7 +80,7 @@ class Scheduler {
   };
 
   bool grow_pages();
-  void plan_generating(StepBuilder& step, int drafts, bool adds_pages);
+  void plan_generating(StepBuilder& step, int drafts, int piped, bool adds_pages);
   void advance(Sequence& seq, const StepMember& member, std::span<const int32_t> draws);
   void plan_prompts(StepBuilder& step, bool admits);
   bool run_prompt(StepBuilder& step, Sequence& seq);
@@ -98,8 +102,10 @@ class Scheduler {
   std::map<uint64_t, Sequence*> unserved_;  // By arrival: those that wait, or are in their prompt.
   const Sequence* crowded_out_ = nullptr;   // Found no room in the step being planned.
   int draining_ = 0;  // Sequences that hold blocks only until the steps in flight retire.
+  uint64_t turns_ = 0;
   uint64_t arrivals_ = 0;
   uint64_t preemptions_ = 0;
+  std::vector<Sequence*> ready_;
   std::vector<Progress> progress_;
 };
 

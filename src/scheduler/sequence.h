@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cache/cache.h"
+#include "scheduler/reach.h"
 #include "scheduler/spec.h"
 
 namespace plait {
@@ -23,6 +24,7 @@ struct Residence {
   int computed = 0;
   int tokens_sent = 0;
   int pages_sent = 0;
+  DeepRun deep{0};
 };
 
 // The least is served first, and preempted last.
@@ -54,6 +56,7 @@ struct Sequence {
   // One that is not running keeps this only while steps that touch it are in flight.
   Residence residence;
   int steps_in_flight = 0;
+  uint64_t turns = 0;  // The steps up to and including its last.
   int draws_in_flight = 0;
   int overtaken = 0;
   // These outlast preemption.
@@ -67,11 +70,11 @@ struct Sequence {
   bool reports_rows() const {
     return pooling != Pooling::kNone || settings.prompt_logprobs != kNoLogprobs;
   }
-  // The pages before the first row that has to run whatever the cache holds.
-  int skippable_pages() const {
-    return std::min(prompt_length - 1, reports_rows() ? rows_reported : prompt_length) /
-           kPageTokens;
+  // The first row that has to run whatever the cache holds.
+  int first_output() const {
+    return std::min(prompt_length - 1, reports_rows() ? rows_reported : prompt_length);
   }
+  int skippable_pages() const { return first_output() / kPageTokens; }
   // The last token is drawn but never run.
   bool generating() const { return !in_prompt() && length() < max_length; }
   // The rows that its pages have room for.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/best_logits.h"
+
 namespace plait {
 namespace {
 
@@ -29,13 +31,13 @@ int inherited_words(const Sequence& seq, int start) {
 
 }  // namespace
 
-StepBuilder::StepBuilder(StepPlan& step, const StepLimits& limits, uint64_t number)
-    : step_(step), limits_(limits) {
+StepBuilder::StepBuilder(StepPlan& step, const StepLimits& limits, uint64_t number, uint64_t turn)
+    : step_(step), limits_(limits), turn_(turn) {
   step.number = number;
   step.descriptor.clear();
   step.members.clear();
   step.copies.clear();
-  step.scores_samples = step.steered = false;
+  step.scores_samples = step.steered = step.needs_all_logits = false;
 }
 
 // Streams wait for the whole step. While there are any, a row deep in a prompt counts for more.
@@ -65,17 +67,26 @@ void StepBuilder::add_verifying(Sequence& seq, int drafts) {
   step_.descriptor.add_verifying(seq.residence.slot, drafts);
 }
 
-void StepBuilder::add_prompt(Sequence& seq, int rows, std::span<const NewSnapshot> snapshots) {
+void StepBuilder::add_prompt(Sequence& seq, int rows, std::span<const NewSnapshot> snapshots,
+                             std::span<const int> later_snapshots) {
   StepWriter& descriptor = step_.descriptor;
   const int start = seq.residence.computed;
   const int row_of_start = descriptor.shape().rows;
   work_ += rows * row_cost(start);
   inherited_words_ += inherited_words(seq, start);
   StepMember& member = add_member(seq, rows);
-  descriptor.add_prompt(seq.residence.slot, start, rows, member.sample != kNoSample);
+  descriptor.add_prompt(seq.residence.slot, start, rows, member.sample != kNoSample,
+                        seq.tokens.data());
+  std::vector<int> exact;
   for (const auto& [position, blocks] : snapshots) {
-    const int slot = limits_.seqs + static_cast<int>(descriptor.snapshots().size());
+    const int slot =
+        limits_.first_snapshot_slot(turn_) + static_cast<int>(descriptor.snapshots().size());
     descriptor.add_snapshot(row_of_start + position - start - 1, slot, blocks);
+    exact.push_back(position);
+  }
+  if (limits_.reach > 0) {
+    exact.insert(exact.end(), later_snapshots.begin(), later_snapshots.end());
+    seq.residence.deep.plan(descriptor, exact, seq.first_output(), limits_.reach);
   }
 
   const bool pools = seq.pooling != Pooling::kNone;
@@ -94,11 +105,14 @@ StepMember& StepBuilder::add_member(Sequence& seq, int rows, int drafts) {
   send_tables(step_.descriptor, seq, end + drafts);
   home.computed = end + drafts;
   ++seq.steps_in_flight;
+  seq.turns = turn_ + 1;
   if (draws) {
     seq.draws_in_flight += 1 + drafts;
     home.tokens_sent += 1 + drafts;  // The sampler puts them there.
     step_.scores_samples |= seq.settings.logprobs != kNoLogprobs;
     step_.steered |= seq.steered;
+    step_.needs_all_logits |=
+        step_.steered || step_.scores_samples || !draws_among_best(seq.settings);
   }
   return step_.members.emplace_back(
       StepMember{.id = seq.id,

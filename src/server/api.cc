@@ -12,6 +12,7 @@
 #include "server/page/page.h"
 #include "server/request_fields.h"
 #include "server/status_error.h"
+#include "trace/recorder.h"
 
 namespace plait {
 namespace {
@@ -47,6 +48,20 @@ http::Response reset_prefix_cache(const ServedModel& model, const http::Request&
   return {};
 }
 
+trace::Recorder& profiler_of(const ServedModel& model) {
+  if (model.recorder != nullptr && model.recorder->offers_timelines()) return *model.recorder;
+  throw StatusError(404, "Profiling is off. Start the server with --profiler-config.");
+}
+
+http::Response start_profile(const ServedModel& model, const http::Request&) {
+  profiler_of(model).start_timeline();
+  return {};
+}
+
+http::Response stop_profile(const ServedModel& model, const http::Request&) {
+  return {.body = json_text({{"timeline", profiler_of(model).stop_timeline().string()}})};
+}
+
 http::Response page(const ServedModel&, const http::Request&) {
   return {.content_type = "text/html; charset=utf-8",
           .headers = {{"Content-Security-Policy",
@@ -71,6 +86,8 @@ constexpr std::array kRoutes{
     Route{"POST", "/tokenize", openai::tokenize},
     Route{"POST", "/detokenize", openai::detokenize},
     Route{"POST", "/reset_prefix_cache", reset_prefix_cache},
+    Route{"POST", "/start_profile", start_profile},
+    Route{"POST", "/stop_profile", stop_profile},
     Route{"GET", "/", page},
     Route{"GET", "/version", version},
     Route{"GET", "/load", load, Guard::kOpen},

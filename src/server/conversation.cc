@@ -8,6 +8,7 @@
 #include "server/output_format.h"
 #include "server/prompt_boundaries.h"
 #include "text/deepseek/thinking.h"
+#include "trace/span.h"
 
 namespace plait {
 namespace {
@@ -128,6 +129,7 @@ void read_effort(Fields& fields, std::string_view name, const ServedModel& model
 }
 
 std::vector<int32_t> encode_conversation(const ServedModel& model, Conversation conversation) {
+  const trace::HostSpan span("tokenise");
   const std::string prompt = render(model, conversation);
   return model.tokenizer->encode(prompt, conversation.add_special_tokens);
 }

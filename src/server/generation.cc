@@ -7,6 +7,7 @@
 #include "base/format.h"
 #include "server/limits.h"
 #include "server/status_error.h"
+#include "trace/span.h"
 
 namespace plait {
 namespace {
@@ -162,7 +163,8 @@ Request Generation::engine_request(int choice) const {
       .pooling = request_.pooling,
       .priority = request_.priority,
       .cache_salt = request_.cache_salt,
-      .boundaries = request_.boundaries};
+      .boundaries = request_.boundaries,
+      .label = request_.label};
   request.sampling.choice = choice % request_.n;
   if (!request.max_tokens) {
     const int room = model_.max_model_len() - static_cast<int>(request.prompt.size());
@@ -183,6 +185,7 @@ Request Generation::engine_request(int choice) const {
 }
 
 bool Generation::advance() {
+  const trace::HostSpan span("detokenise");
   for (Arrival& arrival : inbox_->take()) accept(arrival);
   return unfinished_ == 0;
 }

@@ -38,6 +38,7 @@ struct GenerationRequest {
   int priority = 0;
   std::string cache_salt;
   std::vector<int> boundaries;
+  std::string label;
 };
 
 struct Ending {

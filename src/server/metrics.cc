@@ -140,7 +140,7 @@ void Metrics::on_end(const AnswerRecord& record) {
 
 std::string Metrics::render() const {
   const EngineStats stats = impl_->engine.stats();
-  const int blocks = impl_->engine.memory().blocks;
+  const int blocks = impl_->engine.memory().blocks * impl_->engine.limits().replicas;
   std::vector<MetricFamily> families = impl_->registry.Collect();
   const auto gauge = [&](const char* name, const char* help, double value) {
     families.push_back(impl_->reading(MetricType::Gauge, name, help, value));

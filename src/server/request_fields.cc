@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "server/limits.h"
 #include "server/status_error.h"
+#include "trace/span.h"
 
 namespace plait {
 namespace {
@@ -138,6 +139,7 @@ std::vector<int32_t> encode(const Json& prompt, const std::string& name, const S
                             bool add_special_tokens) {
   std::vector<int32_t> ids;
   if (prompt.is_string()) {
+    const trace::HostSpan span("tokenise");
     ids =
         model.tokenizer_for(name).encode(prompt.get_ref<const std::string&>(), add_special_tokens);
   } else if (prompt.is_array()) {
@@ -188,12 +190,17 @@ std::string random_label() {
   return str("{:016x}{:016x}", random(), random());
 }
 
-std::string read_label(Fields& fields, const http::Request& request) {
+std::string read_given_label(Fields& fields, const http::Request& request) {
   std::string label = fields.text("request_id").value_or("");
   if (const auto header = request.header("x-request-id"); !header.empty()) label = header;
   if (label.size() > kMaxLabelBytes) {  // Every event of a stream repeats it.
     reject_value("request_id", str("at most {} bytes long", kMaxLabelBytes), label);
   }
+  return label;
+}
+
+std::string read_label(Fields& fields, const http::Request& request) {
+  const std::string label = read_given_label(fields, request);
   return label.empty() ? random_label() : label;
 }
 

@@ -16,7 +16,9 @@ void check_model(Fields& fields, const ServedModel& model,
 // Fields that would change the answer, and that Plait cannot obey.
 void refuse_unimplemented(Fields& fields, std::string_view except = {});
 
-// The caller's own label for the request, or a random one.
+// The caller's own label for the request, which may be empty.
+std::string read_given_label(Fields& fields, const http::Request& request);
+// That, or a random one.
 std::string read_label(Fields& fields, const http::Request& request);
 std::string random_label();
 

@@ -52,6 +52,7 @@ struct ServedModel {
   ApiOptions options;
 
   Engine* engine = nullptr;
+  trace::Recorder* recorder = nullptr;  // If anything is watched.
   std::shared_ptr<Metrics> metrics;
   std::stop_token shutdown;  // Ends every generation with an error.
 

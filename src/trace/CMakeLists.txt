@@ -1,1 +1,2 @@
-plait_library(trace DEPS ops)
+plait_library(trace DEPS ops scheduler)
+target_link_libraries(plait_trace PRIVATE NVTX::headers)

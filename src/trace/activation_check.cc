@@ -63,7 +63,29 @@ void ActivationCheck::mlp(const MlpArgs& args) {
 void ActivationCheck::moe(const MoeArgs& args) {
   const auto before = read(args.x);
   inner_.moe(args);
-  look("moe", args.x, before);
+  if (args.part.empty()) look("moe", args.x, before);
+}
+
+void ActivationCheck::mx_linear(const MxLinearArgs& args) {
+  inner_.mx_linear(args);
+  look("mx_linear", args.out);
+}
+
+void ActivationCheck::mx_experts(const MxExpertsArgs& args) {
+  inner_.mx_experts(args);
+  look("mx_experts", args.out);
+}
+
+void ActivationCheck::sparse_attention(const SparseAttentionArgs& args) {
+  inner_.sparse_attention(args);
+  if (!args.q.empty() && args.log_masses.empty()) look("sparse_attention", args.out);
+}
+
+// A rank's own part may well be zero.
+void ActivationCheck::all_reduce(const AllReduceArgs& args) {
+  const auto before = args.accumulate ? read(args.out) : std::vector<float>();
+  inner_.all_reduce(args);
+  look("all_reduce", args.out, before);
 }
 
 // Evenly spaced rows, ending with the last.

@@ -37,6 +37,10 @@ class ActivationCheck final : public ForwardingBackend {
   void norm_linear(const NormLinearArgs& args) override;
   void mlp(const MlpArgs& args) override;
   void moe(const MoeArgs& args) override;
+  void mx_linear(const MxLinearArgs& args) override;
+  void mx_experts(const MxExpertsArgs& args) override;
+  void sparse_attention(const SparseAttentionArgs& args) override;
+  void all_reduce(const AllReduceArgs& args) override;
 
  private:
   std::vector<float> read(const Tensor& tensor);

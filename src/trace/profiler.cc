@@ -6,18 +6,50 @@
 
 namespace plait {
 
+namespace {
+
+void add(OpProfile& sum, const OpProfile& op) {
+  sum.calls += op.calls;
+  sum.seconds += op.seconds;
+  sum.cost += op.cost;
+}
+
+// Adds to the entry with its label and part, which may be new.
+void add(std::vector<OpProfile>& sums, const OpProfile& op) {
+  const auto sum = std::ranges::find_if(sums, [&](const OpProfile& known) {
+    return known.label == op.label && known.part == op.part;
+  });
+  sum == sums.end() ? sums.push_back(op) : add(*sum, op);
+}
+
+}  // namespace
+
 OpProfile PhaseProfile::total() const {
   OpProfile sum{.label = "all ops"};
-  for (const OpProfile& op : ops) {
-    sum.calls += op.calls;
-    sum.seconds += op.seconds;
-    sum.cost += op.cost;
-  }
+  for (const OpProfile& op : ops) add(sum, op);
   return sum;
 }
 
+std::vector<OpProfile> PhaseProfile::parts() const {
+  std::vector<OpProfile> sums;
+  for (OpProfile op : ops) {
+    op.label = std::exchange(op.part, {});
+    if (!op.label.empty()) add(sums, op);
+  }
+  return sums;
+}
+
+double PhaseProfile::seconds_of(Activity activity) const {
+  double seconds = 0;
+  for (const OpProfile& op : ops) seconds += op.activity == activity ? op.seconds : 0;
+  return seconds;
+}
+
 Profiler::Profiler(Backend& inner, std::function<bool(const StepShape&)> wanted)
-    : ForwardingBackend(inner), wanted_(std::move(wanted)), head_start_(inner.device()) {}
+    : ForwardingBackend(inner),
+      wanted_(std::move(wanted)),
+      head_start_(inner.device()),
+      clock_(inner.device()) {}
 
 const Profile& Profiler::finish() {
   add_up_step();
@@ -25,13 +57,21 @@ const Profile& Profiler::finish() {
 }
 
 void Profiler::begin_step(const BeginStepArgs& args) {
+  open_step(*args.batch, "begin_step", [&] { inner_.begin_step(args); });
+}
+
+void Profiler::adopt_step(const AdoptStepArgs& args) {
+  open_step(*args.batch, "adopt_step", [&] { inner_.adopt_step(args); });
+}
+
+void Profiler::open_step(const Batch& batch, const char* label, const std::function<void()>& op) {
   add_up_step();
-  const Batch& batch = *args.batch;
+  part_ = {};
   if (!scratch().measuring() && wanted_(batch.shape)) {
     phase_ = batch.prompts.empty() ? &profile_.decode : &profile_.prefill;
     head_start_.give();
   }
-  time([] { return OpCost{.label = "begin_step"}; }, [&] { inner_.begin_step(args); });
+  time([&] { return OpCost{.label = label}; }, op);
   if (phase_ == nullptr) return;
 
   // Only the device knows how long generating sequences are.
@@ -48,14 +88,45 @@ void Profiler::attention(const AttentionArgs& args) {
   time([&] { return cost_of(args, seqs_); }, [&] { inner_.attention(args); });
 }
 
+void Profiler::partial_attention(const PartialAttentionArgs& args) {
+  time([&] { return cost_of(args, seqs_); }, [&] { inner_.partial_attention(args); });
+}
+
 void Profiler::experts(const ExpertsArgs& args) {
   time(args, &Backend::experts);
-  fetch_choices(args.ids, args.routed);
+  fetch_choices(args.ids, args.routed, args.routed.held().count);
 }
 
 void Profiler::moe(const MoeArgs& args) {
   time(args, &Backend::moe);
-  fetch_choices(args.ids, args.routed);
+  fetch_choices(args.ids, args.routed, args.routing.experts);
+}
+
+void Profiler::mx_experts(const MxExpertsArgs& args) {
+  time(args, &Backend::mx_experts);
+  fetch_choices(args.ids, args.routed, args.logits.cols);
+}
+
+void Profiler::score_entries(const ScoreEntriesArgs& args) {
+  time([&] { return cost_of(args, seqs_of(*args.eligible.batch)); },
+       [&] { inner_.score_entries(args); });
+}
+
+void Profiler::choose_entries(const ChooseEntriesArgs& args) {
+  time([&] { return cost_of(args, seqs_of(*args.eligible.batch)); },
+       [&] { inner_.choose_entries(args); });
+}
+
+void Profiler::sparse_attention(const SparseAttentionArgs& args) {
+  time([&] { return cost_of(args, seqs_of(*args.batch)); }, [&] { inner_.sparse_attention(args); });
+}
+
+// Of the step's batch, or of one that was narrowed from it. In a pipeline, an earlier step may end.
+std::vector<SeqInfo> Profiler::seqs_of(const Batch& batch) const {
+  std::vector<SeqInfo> seqs = seqs_;
+  seqs.resize(batch.shape.generating_seqs);
+  seqs.insert(seqs.end(), batch.prompts.begin(), batch.prompts.end());
+  return seqs;
 }
 
 void Profiler::time(const std::function<OpCost()>& cost, const std::function<void()>& op) {
@@ -63,18 +134,15 @@ void Profiler::time(const std::function<OpCost()>& cost, const std::function<voi
     op();
     return;
   }
-  if (calls_used_ == calls_.size()) {
-    calls_.push_back({.start = device().make_event(), .end = device().make_event()});
-  }
+  if (calls_used_ == calls_.size()) calls_.emplace_back();
   Call& call = calls_[calls_used_++];
   call.op = cost();
+  call.part = part_;
   call.routed = {};
-  call.start->record();
-  op();
-  call.end->record();
+  call.interval = clock_.time(op);
 }
 
-void Profiler::fetch_choices(const Tensor& ids, const ExpertBank& routed) {
+void Profiler::fetch_choices(const Tensor& ids, const ExpertBank& routed, int experts) {
   if (phase_ == nullptr) return;
   Call& call = calls_[calls_used_ - 1];
   const size_t bytes = ((ids.rows - 1) * ids.stride + ids.cols) * sizeof(int32_t);
@@ -84,21 +152,22 @@ void Profiler::fetch_choices(const Tensor& ids, const ExpertBank& routed) {
   }
   device().copy(call.pinned.get(), ids.data, bytes);
   call.routed = routed;
+  call.experts = experts;
   call.ids = ids;
   call.ids.data = call.pinned.get();
 }
 
 void Profiler::count_experts(Call& call) {
-  const int experts = call.routed.gate_up->shape.count;
+  const ExpertRange held = call.routed.held();
+  const int experts = held.count;
   std::vector<bool> chosen(experts);
   for (int row = 0; row < call.ids.rows; ++row) {
     for (const int32_t id : std::span(call.ids.row<int32_t>(row), call.ids.cols)) {
-      PLAIT_CHECK(id >= 0 && id < experts);
-      chosen[id] = true;
+      if (held.holds(id)) chosen[id - held.first] = true;
     }
   }
   const auto distinct = static_cast<int>(std::count(chosen.begin(), chosen.end(), true));
-  const double missed_by_a_row = 1 - static_cast<double>(call.ids.cols) / experts;
+  const double missed_by_a_row = 1 - static_cast<double>(call.ids.cols) / call.experts;
   ExpertUse& use = phase_->experts;
   use.calls += 1;
   use.experts = experts;
@@ -111,15 +180,10 @@ void Profiler::count_experts(Call& call) {
 void Profiler::add_up_step() {
   if (phase_ == nullptr) return;
   device().synchronize();
-  std::vector<OpProfile>& ops = phase_->ops;
   for (Call& call : std::span(calls_).first(std::exchange(calls_used_, 0))) {
     if (call.routed.gate_up != nullptr) count_experts(call);
-    auto op = std::find_if(ops.begin(), ops.end(),
-                           [&](const OpProfile& known) { return known.label == call.op.label; });
-    if (op == ops.end()) op = ops.insert(op, {.label = call.op.label});
-    op->calls += 1;
-    op->seconds += call.end->seconds_since(*call.start);
-    op->cost += call.op.cost;
+    add(phase_->ops, {call.op.label, call.op.activity, call.part, 1,
+                      std::exchange(call.interval, {}).seconds(), call.op.cost});
   }
   phase_ = nullptr;
 }

@@ -8,9 +8,11 @@ import pytest
 import scripted
 import tiny
 import torch
+import tracing
 from deepseek import checkpoints
 from deepseek.shapes import SHAPES
 from launcher import Launcher
+from speculating import write_pair
 
 ROOT = Path(__file__).resolve().parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,7 +20,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def pytest_addoption(parser):
     parser.addoption("--plait", default=str(ROOT / "build/plait"), help="the binary under test")
-    parser.addoption("--device", default="cpu", help="its --device: cpu, cuda or reference")
+    parser.addoption("--device", default="cpu", help="its --device: cpu, cuda, xpu or reference")
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +53,12 @@ def deepseek_model(tmp_path_factory):
     return functools.cache(
         lambda name: checkpoints.write(SHAPES[name], tmp_path_factory.mktemp("deepseek"))
     )
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """A folder with a checkpoint of tracing.HYBRID, and a tokenizer."""
+    return write_pair(tracing.HYBRID, tmp_path_factory.mktemp("hybrid"))[0]
 
 
 @pytest.fixture(scope="module")

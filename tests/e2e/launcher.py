@@ -83,6 +83,11 @@ class Server:
                 re.search(rf"^{name}{{.*{label}.*}} (\S+)", response.read().decode(), re.M)[1]
             )
 
+    def state_blocks(self):
+        """What each running sequence holds beside its pages."""
+        tokens = re.search(r"less (\d+) for each running", self.log())
+        return int(tokens[1]) // 64 if tokens else 0
+
     def post(self, path, body, headers=None):
         with self.open("POST", path, body, headers) as response:
             return json.load(response)
@@ -109,7 +114,7 @@ class Launcher:
 
     def command(self, subcommand, model, *flags):
         device = [] if "--device" in flags else ["--device", self.device]
-        if self.device == "cuda" and "--gpu-memory-utilization" not in flags:
+        if self.device in ("cuda", "xpu") and "--gpu-memory-utilization" not in flags:
             device += ["--gpu-memory-utilization", 0.15]  # Several servers share the card.
         return [str(word) for word in (self.binary, subcommand, model, *device, *flags)]
 

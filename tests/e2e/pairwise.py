@@ -3,7 +3,7 @@
 import itertools
 import random
 
-TRIES = 200
+TRIES = 50
 
 
 def pairs_of(row: dict) -> set:
@@ -25,10 +25,12 @@ def covering(factors: dict, fit) -> list[dict]:
             continue
         drawn = (
             {name: generator.choice(list(values)) for name, values in factors.items()} | dict(pair)
-            for _ in range(TRIES)
+            for _ in itertools.count()
         )
         fitting = (row for row in drawn if all(fit(*both) for both in pairs_of(row)))
-        rows.append(max(fitting, key=lambda row: len(pairs_of(row) - covered)))
+        rows.append(
+            max(itertools.islice(fitting, TRIES), key=lambda row: len(pairs_of(row) - covered))
+        )
         covered |= pairs_of(rows[-1])
     assert covered == set(wanted)
     return rows

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import tiny
@@ -13,6 +14,17 @@ def speculate(method, drafts=3, **keys):
     """Flags for always that many drafts, so that no test depends on timing."""
     config = {"method": method, "num_speculative_tokens": drafts, "adaptive": False} | keys
     return "--speculative-config", json.dumps(config, default=os.fspath)
+
+
+def assert_names(refusal, words):
+    """In the error alone, since times and paths could supply a number."""
+    message = re.sub(r"/\S+", "", refusal.partition(" error ")[2])
+    assert all(word in message for word in words), refusal
+
+
+def speculates(server):
+    with server.open("GET", "/metrics") as response:
+        return b"vllm:spec_decode" in response.read()
 
 
 def rounds(server):

@@ -67,7 +67,7 @@ def test_help_is_short(plait):
         ("-q awq", "not quantised"),
         ("--reasoning-config.reasoning_end_str END", "</think>"),
         ("--config absent.yaml", "absent.yaml"),
-        ("--tensor-parallel-size 2", "one device"),
+        ("--tensor-parallel-size 3", "These sizes do: 1, 2."),
         ("--enable-lora", "not implemented"),
         ("--device cpu --kv-offloading-size 1", "is there already"),
         ("--max-num-seqs many", "--max-num-seqs takes"),

@@ -10,10 +10,11 @@ from pairwise import covering
 from parity import checkpoints, fp8, quantised_cases
 from parity.cases import BASE, EXPERTS, SHARED, Case
 from parity.drafters_cases import BLOCK, DFLASH, EAGLE3, NARROW, TAPS, alternating, changed
+from ranks import layout
 from speculating import accepted, drafted, speculate
 
 VOCABULARY = NARROW["vocab_size"]
-PLAIN = BASE | NARROW | {"num_hidden_layers": 4, "head_dim": 64}
+PLAIN = BASE | NARROW | {"num_hidden_layers": 4, "head_dim": 64, "num_key_value_heads": 1}
 HEADS = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 HYBRID = alternating(4, **NARROW, **HEADS, mtp_num_hidden_layers=1)
 FAMILIES = {
@@ -24,6 +25,7 @@ FAMILIES = {
     "qwen3_next": Case("Qwen3NextForCausalLM", HYBRID | SHARED),
     "qwen3.5": Case("Qwen3_5ForCausalLM", HYBRID),
     "qwen3.5_moe": Case("Qwen3_5MoeForCausalLM", HYBRID | SHARED),
+    "deepseek": None,
 }
 # By the name that start-up gives each.
 FORMATS = {
@@ -34,11 +36,13 @@ FORMATS = {
     "INT4": quantised_cases.GPTQ | {"group_size": 64, "sym": False},
     "NVFP4": quantised_cases.CASES["ct-nvfp4"].declaration,
     "MXFP4": quantised_cases.CASES["ct-mxfp4"].declaration,
+    "DeepSeek's": None,
 }
 DRAFTERS = {
     "none": None,
     "ngram": None,
     "mtp": None,
+    "dspark": None,
     "eagle3": changed(EAGLE3, **{TAPS: [1, 2, 3]}, draft_vocab_size=VOCABULARY),
     "dflash": changed(
         DFLASH, num_target_layers=4, dflash_config=BLOCK | {"target_layer_ids": [0, 1, 3]}
@@ -55,11 +59,20 @@ FACTORS = {
     "chunk": (72, 200, 1024),
     "prefixes": ("cached", "uncached"),
     "kv": ("bfloat16", "fp8"),
+    "ranks": ("TP1", "TP2", "EP2", "TP2-DCP2", "PP2", "DP2"),
 }
+DEEPSEEK = {
+    "family": {"deepseek"},
+    "format": {"DeepSeek's"},
+    "drafter": {"dspark", "ngram", "none"},
+}
+DEEPSEEK_ONLY = {"deepseek", "DeepSeek's", "dspark"}
 
 
 def fit(a, b):
     both = dict([a, b])
+    if DEEPSEEK_ONLY & set(both.values()):
+        return all(value in DEEPSEEK.get(name, {value}) for name, value in both.items())
     if both.get("drafter") == "mtp" and "family" in both:
         return "mtp_num_hidden_layers" in FAMILIES[both["family"]].settings
     return True
@@ -88,7 +101,7 @@ def drafter_flags(method, folder):
 def requests(grammar):
     """They share 270 tokens, whose period gives lookup something to find."""
     generator = random.Random(1)
-    tokens = [generator.randrange(3, VOCABULARY) for _ in range(400)]
+    tokens = [generator.randrange(3, 300) for _ in range(400)]
     shared = (tokens[:200] * 2)[:270]
     common = {"max_tokens": 70, "logprobs": 2, "return_token_ids": True}
     common |= {"structured_outputs": grammar} if grammar else {"ignore_eos": True}
@@ -101,17 +114,27 @@ def requests(grammar):
 @pytest.mark.parametrize(
     "row", covering(FACTORS, fit), ids=lambda row: "-".join(map(str, row.values()))
 )
-def test_no_feature_changes_a_bit(plait, tmp_path, row):
-    folder = write_target(row, tmp_path / "target")
-    flags = (*tiny.FLAGS, "--kv-cache-dtype", row["kv"], "--max-model-len", 512, "--threads", 1)
+def test_no_feature_changes_a_bit(plait, deepseek_model, tmp_path, row):
+    deepseek = row["family"] == "deepseek"
+    folder = deepseek_model("four-ways") if deepseek else write_target(row, tmp_path / "target")
+    flags = (
+        *(() if deepseek else tiny.FLAGS),
+        "--kv-cache-dtype",
+        row["kv"],
+        "--max-model-len",
+        512,
+        "--threads",
+        1,
+    )
     bodies = requests(GRAMMARS[row["grammar"]])
 
     def answer(server, body):
         return server.post("/v1/completions", body)["choices"][0]
 
     bare = ("--no-speculation", "--no-enable-prefix-caching", "--enforce-eager")
+    bare += (*layout(plait, "TP1" if row["ranks"] in ("PP2", "DP2") else row["ranks"]),)
     with plait.serve(folder, *flags, *bare, "--max-num-seqs", 1) as server:
-        assert f"Format  {row['format']}" in server.log()
+        assert deepseek or f"Format  {row['format']}" in server.log()
         expected = [answer(server, body) for body in bodies]
     logprobs = [value for choice in expected for value in choice["logprobs"]["token_logprobs"]]
     assert len(set(logprobs)) > 200, "Answers so alike would hide a difference."
@@ -120,6 +143,7 @@ def test_no_feature_changes_a_bit(plait, tmp_path, row):
     features = (
         *("--max-num-seqs", 4, "--max-num-batched-tokens", row["chunk"]),
         "--enable-prefix-caching" if cached else "--no-enable-prefix-caching",
+        *layout(plait, row["ranks"]),
         *drafter_flags(row["drafter"], tmp_path / "drafter"),
     )
     with plait.serve(folder, *flags, *features) as server, ThreadPoolExecutor(4) as clients:

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from parity import faults, quantised
-from parity.quantised_cases import CASES
+from parity.quantised_cases import CASES, runs_on
 from parity.yardstick import Answer, assert_parity, compare, request_fields
 
 PROMPT_LENGTHS = (65, 700)
@@ -36,6 +36,11 @@ def listed_formats(log):
 def test_logprobs_match_the_expanded_weights(plait, tmp_path, name):
     case = CASES[name]
     model, roundings = quantised.write(case, tmp_path)
+    if not runs_on(name, plait.device):
+        said = plait.refusal(tmp_path, *FLAGS, *case.flags)
+        assert f"--device {plait.device} has no kernels" in said
+        assert any(f"({format})" in said for format in case.formats)
+        return
     answers, log = ask(plait, tmp_path, case)
     assert listed_formats(log) == case.formats | {"BF16"}
     assert ("Requantising" in log) == ("--requantize" in case.flags)
@@ -62,6 +67,8 @@ MISREADINGS = {
 
 @pytest.mark.parametrize("name", MISREADINGS)
 def test_a_misread_tensor_breaks_the_rule(plait, tmp_path, name):
+    if not runs_on(name, plait.device):
+        pytest.skip(f"--device {plait.device} lacks the format")
     model, _ = quantised.write(CASES[name], tmp_path)
     tensor, change = MISREADINGS[name]
     faults.rewrite(name, f"model.layers.1.{tensor}", change).plant(tmp_path)

@@ -112,7 +112,8 @@ def test_16_bit_recurrent_state(plait, tmp_path, dtype, name):
 def test_refusals(plait, tmp_path):
     checkpoints.write(DENSE, tmp_path)
     said = plait.refusal(tmp_path, "--kv-cache-dtype", "fp8_e5m2")
-    assert '--kv-cache-dtype takes one of auto, bfloat16, fp8, fp8_e4m3, not "fp8_e5m2"' in said
+    kinds = "auto, bfloat16, fp8, fp8_e4m3, fp8_ds_mla"
+    assert f'--kv-cache-dtype takes one of {kinds}, not "fp8_e5m2"' in said
     said = plait.refusal(tmp_path, "--mamba-ssm-cache-dtype", "fp8")
     assert "takes one of auto, float32, bfloat16, float16" in said
     store_scales(tmp_path, {1: (0.5, 0.0)})

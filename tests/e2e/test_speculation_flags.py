@@ -10,7 +10,7 @@ import scripted_mtp
 import tiny
 from parity.drafters_cases import BLOCK, PAIRS, TAPS
 from safetensors.torch import load_file, save_file
-from speculating import accepted, drafted, rounds, speculate, write_pair
+from speculating import accepted, assert_names, drafted, rounds, speculate, speculates, write_pair
 
 WORDS = [f"word{i} " for i in range(30)]
 MTP, MODEL = "mtp-dense-tied-vision", "draft-model-dense"
@@ -38,17 +38,6 @@ def drop_tensors(folder, prefix):
     tensors = load_file(folder / "model.safetensors")
     kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
     save_file(kept, folder / "model.safetensors")
-
-
-def assert_names(refusal, words):
-    """In the error alone, since times and paths could supply a number."""
-    message = re.sub(r"/\S+", "", refusal.partition(" error ")[2])
-    assert all(word in message for word in words), refusal
-
-
-def speculates(server):
-    with server.open("GET", "/metrics") as response:
-        return b"vllm:spec_decode" in response.read()
 
 
 def generate(server):
@@ -123,7 +112,7 @@ def test_bench_times_steps_by_their_drafts_and_overlooks_empty_ones(plait, tiny_
     [
         (speculate("mtp"), ["mtp", "ngram"]),
         (speculate("medusa"), ["medusa", "eagle3"]),
-        (speculate("dspark"), ["dspark", "dflash"]),
+        (speculate("dspark"), ["dspark", "DeepSeek-V4.1", "ngram"]),
         (speculate("eagle3"), ["eagle3", "model"]),
         (speculate("ngram", prompt_lookup_maximum=3), ["prompt_lookup_maximum"]),
         (speculate("ngram", prompt_lookup_min=4, prompt_lookup_max=2), ["prompt_lookup_min"]),

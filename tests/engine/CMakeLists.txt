@@ -1,1 +1,1 @@
-plait_test(engine DEPS engine models trace cpu cuda)
+plait_test(engine DEPS engine models trace cpu cuda xpu)

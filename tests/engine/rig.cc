@@ -6,6 +6,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
+#include "backends/xpu/backend.h"
 #include "base/format.h"
 #include "base/hash.h"
 #include "models/load.h"
@@ -39,12 +40,38 @@ constexpr std::string_view kDenseBf16 = R"({
   "num_key_value_heads": 1, "head_dim": 64, "rope_theta": 10000, "tie_word_embeddings": false
 })";
 
+// Every kind of layer. The last three run only the 118 rows before a wanted one.
+constexpr std::string_view kDeepSeek = R"({
+  "architectures": ["DeepseekV41ForCausalLM"], "model_type": "deepseek_v41",
+  "text_config": {
+    "model_type": "deepseek_v41_text", "vocab_size": 1003, "max_position_embeddings": 2048,
+    "hidden_size": 96, "rms_norm_eps": 1e-20, "num_hidden_layers": 5, "num_attention_heads": 2,
+    "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32,
+    "sliding_window": 40, "rope_theta": 1000, "compress_rope_theta": 5000,
+    "compress_ratios": [0, 2, 1, 1, 1, 0, 0], "kv_source_layer_ids": [1, 2],
+    "index_source_layer_ids": [1, 2, 4], "index_n_heads": 3, "index_head_dim": 128, "index_topk": 9,
+    "candidate_source_layer_id": 2, "candidate_topk_blocks": 5, "candidate_block_size": 8,
+    "hc_mult": 4, "hc_sinkhorn_iters": 5, "hc_eps": 1e-6,
+    "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5, "swiglu_limit": 10,
+    "engram_layer_ids": [1, 2], "engram_num_embeddings": [420, 508], "engram_max_ngram_size": 3,
+    "engram_n_heads": 2, "engram_head_dim": 32, "engram_vocab_size": 100,
+    "engram_compressed_vocab_size": 700, "engram_pad_token_id": 2,
+    "num_nextn_predict_layers": 2, "dspark_block_size": 5, "dspark_markov_rank": 32,
+    "dspark_noise_token_id": 1000, "dspark_target_layer_ids": [1, 4],
+    "dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 2},
+  "quantization_config": {
+    "quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32],
+    "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
+})";
+
 bool is_cuda(Target target) { return target == Target::kCuda || target == Target::kCudaPortable; }
 
-std::unique_ptr<Backend> open_backend([[maybe_unused]] Target target, int threads) {
+std::unique_ptr<Backend> open_backend(Target target, int threads) {
 #ifdef PLAIT_WITH_CUDA
   if (is_cuda(target)) return cuda::make_backend({.portable = target == Target::kCudaPortable});
 #endif
+  if (target == Target::kXpu) return xpu::make_backend();
   return cpu::make_backend({.threads = threads});
 }
 
@@ -70,10 +97,18 @@ std::string first_difference(std::string_view what, const std::vector<TokenScore
 }  // namespace
 
 std::string name_of(Target target) {
-  return std::array{"cpu", "cpu_as_gpu", "cuda", "portable"}.at(static_cast<size_t>(target));
+  return std::array{"cpu", "cpu_as_gpu", "cuda", "portable", "xpu"}.at(static_cast<size_t>(target));
 }
 
-std::optional<std::string> why_unavailable(Target target) {
+std::string name_of(TinyModel tiny) {
+  return std::array{"hybrid_moe_fp8", "dense_bf16", "deepseek"}.at(static_cast<size_t>(tiny));
+}
+
+std::optional<std::string> why_unavailable(Target target, TinyModel tiny) {
+  if (target == Target::kXpu) {
+    return tiny == TinyModel::kDeepSeek ? "DeepSeek-V4.1 does not run on xpu."
+                                        : xpu::unavailable_reason();
+  }
   if (!is_cuda(target)) return std::nullopt;
 #ifdef PLAIT_WITH_CUDA
   return cuda::unavailable_reason();
@@ -83,15 +118,16 @@ std::optional<std::string> why_unavailable(Target target) {
 }
 
 std::string_view config_of(TinyModel tiny) {
-  return tiny == TinyModel::kDenseBf16 ? kDenseBf16 : kHybridMoeFp8;
+  return std::array{kHybridMoeFp8, kDenseBf16, kDeepSeek}.at(static_cast<size_t>(tiny));
 }
 
 Rig::Rig(Target target, TinyModel tiny, int threads, const TinyDrafter& drafter)
     : inner(open_backend(target, threads)), backend(*inner) {
   backend.device().pose_as_gpu = target == Target::kCpuAsGpu;
   // The prefix cache takes what there is, and the test device writes to all of it.
-  backend.device().claimed_memory = {.total_bytes = size_t{is_cuda(target) ? 1536U : 192U} << 20,
-                                     .free_bytes = size_t{2} << 30};
+  backend.device().claimed_memory = {
+      .total_bytes = size_t{inner->device().runs_on_cpu() ? 192U : 1536U} << 20,
+      .free_bytes = size_t{2} << 30};
   const TempDir folder;
   folder.write("config.json", config_of(tiny));
   SpeculationOptions speculation{

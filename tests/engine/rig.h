@@ -18,16 +18,18 @@ enum class Target : uint8_t {
   kCpuAsGpu,  // Takes the GPU's path through the engine: padded graphs, and two steps in flight.
   kCuda,
   kCudaPortable,
+  kXpu,
 };
 
-enum class TinyModel : uint8_t { kHybridMoeFp8, kDenseBf16 };
+enum class TinyModel : uint8_t { kHybridMoeFp8, kDenseBf16, kDeepSeek };
 
 inline constexpr int kVocabulary = 1003;
 inline constexpr int kMaxPositions = 2048;
 
 // In the names of tests.
 std::string name_of(Target target);
-std::optional<std::string> why_unavailable(Target target);
+std::string name_of(TinyModel tiny);
+std::optional<std::string> why_unavailable(Target target, TinyModel tiny);
 
 std::string_view config_of(TinyModel tiny);
 

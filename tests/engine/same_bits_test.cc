@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <map>
 #include <set>
@@ -35,7 +34,8 @@ using Setting = std::tuple<Target, TinyModel>;
 class SameBits : public testing::TestWithParam<Setting> {
  protected:
   void SetUp() override {
-    if (const auto reason = why_unavailable(target())) GTEST_SKIP() << *reason;
+    if (const auto reason = why_unavailable(target(), std::get<TinyModel>(GetParam())))
+      GTEST_SKIP() << *reason;
     rig_.emplace(target(), std::get<TinyModel>(GetParam()));
   }
 
@@ -132,6 +132,21 @@ TEST_P(SameBits, AtOtherChunkSizes) {
   }
 }
 
+// Without prompt logprobs, a model may leave rows out of its upper layers.
+TEST_P(SameBits, WhetherOrNotThePromptIsScored) {
+  Request request = cast().back();
+  request.sampling.prompt_logprobs.reset();
+  Transcript expected = alone().back();
+  expected.prompt_scores.clear();
+  for (const int rows : {64, 2048}) {
+    EngineOptions options = kRoomy;
+    options.max_num_batched_tokens = rows;
+    Engine engine(rig_->backend, *rig_->model, options);
+    EXPECT_EQ(first_difference(run_alone(engine, request), expected), "") << "chunks of " << rows;
+    EXPECT_EQ(first_difference(run_alone(engine, request), expected), "") << "from the cache";
+  }
+}
+
 TEST_P(SameBits, UnderPreemption) {
   const int state_blocks = rig_->model->state_layout().state_blocks();
   EngineOptions options = kRoomy;
@@ -222,23 +237,22 @@ TEST_P(SameBitsOnTheCpu, WithMoreThreads) {
 }
 
 std::string name_of(const testing::TestParamInfo<Setting>& info) {
-  constexpr std::array kModels{"hybrid_moe_fp8", "dense_bf16"};
   const auto [target, model] = info.param;
-  return test::name_of(target) + "_" + kModels[static_cast<int>(model)];
+  return test::name_of(target) + "_" + test::name_of(model);
 }
+
+const auto kModels =
+    testing::Values(TinyModel::kHybridMoeFp8, TinyModel::kDenseBf16, TinyModel::kDeepSeek);
 
 INSTANTIATE_TEST_SUITE_P(, SameBits,
                          testing::Combine(testing::Values(Target::kCpu, Target::kCpuAsGpu,
-                                                          Target::kCuda, Target::kCudaPortable),
-                                          testing::Values(TinyModel::kHybridMoeFp8,
-                                                          TinyModel::kDenseBf16)),
+                                                          Target::kCuda, Target::kCudaPortable,
+                                                          Target::kXpu),
+                                          kModels),
                          name_of);
 
 INSTANTIATE_TEST_SUITE_P(, SameBitsOnTheCpu,
-                         testing::Combine(testing::Values(Target::kCpu),
-                                          testing::Values(TinyModel::kHybridMoeFp8,
-                                                          TinyModel::kDenseBf16)),
-                         name_of);
+                         testing::Combine(testing::Values(Target::kCpu), kModels), name_of);
 
 }  // namespace
 }  // namespace plait::test

@@ -51,6 +51,8 @@ const std::array kMethods{
     Method{"eagle3", TinyModel::kDenseBf16, {DraftMethod::kEagle3, 2, kEagle3}},
     Method{"dflash", TinyModel::kDenseBf16, {DraftMethod::kDFlash, 4, kDFlash}},
     Method{"dflash2", TinyModel::kHybridMoeFp8, {DraftMethod::kDFlash, 7, kDFlash2}},
+    Method{"deepseek_dspark", TinyModel::kDeepSeek, {DraftMethod::kDSpark, 4}},
+    Method{"deepseek_ngram", TinyModel::kDeepSeek, {DraftMethod::kNgram, 5}},
 };
 
 // Random drafters are right only by sharing the target's noise, so most of these sample hot.
@@ -108,7 +110,7 @@ class Speculation : public testing::TestWithParam<Setting> {
  protected:
   void SetUp() override {
     const auto [target, index] = GetParam();
-    if (const auto reason = why_unavailable(target)) GTEST_SKIP() << *reason;
+    if (const auto reason = why_unavailable(target, kMethods[index].model)) GTEST_SKIP() << *reason;
     expected_ = plain(target, kMethods[index].model);
     rig_.emplace(target, kMethods[index].model, 1, kMethods[index].drafter);
   }
@@ -152,8 +154,8 @@ TEST_P(Speculation, WithCountsThatChange) {
   EXPECT_GT(engine.stats().drafts, 0);
 }
 
-const auto kTargets =
-    testing::Values(Target::kCpu, Target::kCpuAsGpu, Target::kCuda, Target::kCudaPortable);
+const auto kTargets = testing::Values(Target::kCpu, Target::kCpuAsGpu, Target::kCuda,
+                                      Target::kCudaPortable, Target::kXpu);
 
 INSTANTIATE_TEST_SUITE_P(, Speculation,
                          testing::Combine(kTargets, testing::Range<size_t>(0, kMethods.size())),
@@ -199,16 +201,19 @@ class Oracle : public Model, public Drafter {
   std::vector<int32_t> history_;
 };
 
-class ScriptedDrafts : public testing::TestWithParam<Target> {};
+using Subject = std::tuple<Target, TinyModel>;
+
+class ScriptedDrafts : public testing::TestWithParam<Subject> {};
 
 TEST_P(ScriptedDrafts, AreAcceptedUpToTheFirstWrongOne) {
-  if (const auto reason = why_unavailable(GetParam())) GTEST_SKIP() << *reason;
-  Rig rig(GetParam(), TinyModel::kHybridMoeFp8, 1, {DraftMethod::kNgram, kMaxDrafts});
+  const auto [target, model] = GetParam();
+  if (const auto reason = why_unavailable(target, model)) GTEST_SKIP() << *reason;
+  Rig rig(target, model, 1, {DraftMethod::kNgram, kMaxDrafts});
   EngineOptions options = kAlways;
   options.enforce_eager = true;
   for (const size_t index : {0, 5, 6}) {
     const Request request = cast()[index];
-    const Transcript& expected = plain(GetParam(), TinyModel::kHybridMoeFp8)[index];
+    const Transcript& expected = plain(target, model)[index];
     std::vector<int32_t> history = request.prompt;
     history.insert(history.end(), expected.tokens.begin(), expected.tokens.end());
     history.resize(*kAlways.max_model_len);
@@ -225,9 +230,12 @@ TEST_P(ScriptedDrafts, AreAcceptedUpToTheFirstWrongOne) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, ScriptedDrafts, kTargets,
-                         [](const testing::TestParamInfo<Target>& info) {
-                           return name_of(info.param) + "_hybrid";
+INSTANTIATE_TEST_SUITE_P(, ScriptedDrafts,
+                         testing::Combine(kTargets, testing::Values(TinyModel::kHybridMoeFp8,
+                                                                    TinyModel::kDeepSeek)),
+                         [](const testing::TestParamInfo<Subject>& info) {
+                           return name_of(std::get<Target>(info.param)) + "_" +
+                                  name_of(std::get<TinyModel>(info.param));
                          });
 
 }  // namespace

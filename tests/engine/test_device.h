@@ -22,6 +22,7 @@ class TestDevice final : public Device {
 
   std::string name() const override { return inner_.name(); }
   bool is_host() const override { return inner_.is_host() && !pose_as_gpu; }
+  bool runs_on_cpu() const override { return inner_.runs_on_cpu() && !pose_as_gpu; }
   MemoryInfo memory() const override { return claimed_memory.value_or(inner_.memory()); }
 
   // Full of NaNs and of negative indices, so that a read of what was never written shows.

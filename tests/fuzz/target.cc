@@ -12,7 +12,8 @@ const std::vector<Target>& targets() {
       safetensors_target(),    layouts_target(),           model_config_target(),
       quantization_target(),   generation_config_target(), drafter_config_target(),
       tokenizer_file_target(), tokenizer_text_target(),    template_target(),
-      answer_target(),         tools_preamble_target(),    request_target()};
+      answer_target(),         tools_preamble_target(),    request_target(),
+      trace_target()};
   return kTargets;
 }
 

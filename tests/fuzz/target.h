@@ -33,6 +33,7 @@ Target template_target();
 Target answer_target();
 Target tools_preamble_target();
 Target request_target();
+Target trace_target();
 
 // Throws std::logic_error, which no parser takes for a refusal.
 void require(bool holds, std::string_view property, std::string_view detail = {});

@@ -205,8 +205,28 @@ TEST_F(PublishedConfigTest, DummyWeightsHaveTheirFormats) {
   }
 }
 
+TEST_F(PublishedConfigTest, TwoRanksHoldHalfTheWeightsAndTwiceTheTokens) {
+  const auto open_as = [&](const Layout& layout) {
+    return ModelLoader({.folder = folder_.path(), .format = LoadFormat::kDummy, .layout = layout});
+  };
+  // The fewest ranks among which each can split positions.
+  for (const auto& [name, ranks] :
+       {std::pair{"deepseek-v4.1-flash", 2}, {"qwen3.6-35b-a3b-fp8", 4}}) {
+    const auto whole = static_cast<double>(open(name).info().weight_bytes);
+    const double share = static_cast<double>(open_as({.tensor = 2}).info().weight_bytes) / whole;
+    const auto page_bytes = [&](int context) {
+      return static_cast<double>(
+          open_as({.tensor = ranks, .context = context}).state_layout().block_bytes());
+    };
+    const double gain = page_bytes(1) / page_bytes(2);
+    std::cout << name << ": " << share << " of the weights, " << gain << " times the tokens\n";
+    EXPECT_LE(share, 0.55);
+    EXPECT_GE(gain, 1.9);
+  }
+}
+
 TEST_F(PublishedConfigTest, OtherArchitecturesAreRefused) {
-  EXPECT_TRUE(refuses([&] { open("deepseek-v4.1-flash"); }, {"architectures"}));
+  EXPECT_TRUE(refuses([&] { open("qwen3-8b-eagle3"); }, {"architectures"}));
 }
 
 }  // namespace

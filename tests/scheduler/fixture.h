@@ -31,9 +31,9 @@ class SchedulerTest : public testing::Test {
 
   // Plans a step, and spells it: "1g1* 2p64" is one generating row of sequence 1, which draws, and
   // 64 prompt rows of sequence 2.
-  std::string plan() {
+  std::string plan(int piped = 0) {
     StepPlan step;
-    if (!scheduler_->plan(step)) return "";
+    if (!scheduler_->plan(step, 0, piped)) return "";
     std::vector<std::byte> bytes(limits_.descriptor_bytes());
     step.descriptor.write(bytes);
     const StepEntry* entry = reinterpret_cast<const StepHeader*>(bytes.data())->entries();

@@ -128,5 +128,21 @@ TEST_F(SchedulerTest, SteadyDecodingPatchesNothingWithinAPage) {
   }
 }
 
+TEST_F(SchedulerTest, APipelineHoldsAShareOfTheStreamsInEachStage) {
+  limits_.stages = 2;
+  start(40);
+  for (const SequenceId id : {1, 2, 3}) add(id, 10, 9);
+  EXPECT_EQ(plan(), "1p10* 2p10* 3p10*");
+  EXPECT_EQ(plan(1), "");
+  EXPECT_EQ(plan(0), "1g1* 2g1*");
+  commit();
+  EXPECT_EQ(plan(1), "3g1*");
+  commit();
+  add(4, 400, 9);
+  EXPECT_EQ(plan(1), "1g1* 2g1* 4p128");
+  commit();
+  EXPECT_EQ(plan(1), "3g1* 4p128");
+}
+
 }  // namespace
 }  // namespace plait

@@ -1,6 +1,7 @@
 #include "sim/fake_device.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "base/error.h"
@@ -10,6 +11,24 @@ namespace plait::sim {
 namespace {
 
 constexpr int32_t kGarbage = -7;
+
+// The state of the upper layers: the unbroken run of positions that they have seen.
+struct Seen {
+  static constexpr int kWord = kMaxDrafts + 1;  // In the first state block.
+
+  int32_t first = kGarbage;
+  int32_t end = kGarbage;
+
+  bool exact(int reach) const { return first == 0 || (first > 0 && end - first >= reach); }
+
+  // What a run builds on. It may not count on rows that are missing.
+  Seen entering(const SeqInfo& run, int reach) const {
+    if (run.since == run.start) return {run.start, run.start};
+    const bool there =
+        end + run.recalled == run.start && first >= 0 && (first <= run.since || exact(reach));
+    return there ? Seen{std::max(first, run.since), run.start} : Seen();
+  }
+};
 
 uint64_t entry_of(uint64_t sum_before, int32_t token, bool in_prompt) {
   return keyed_bits(sum_before, 2 * token + (in_prompt ? 1 : 0));
@@ -74,9 +93,15 @@ StepOutcome FakeDevice::run(const StepPlan& plan, std::span<const Snapshot> snap
   std::vector<RowInfo> rows(shape.rows);
   std::vector<SeqInfo> seqs(shape.seqs);
   std::vector<int32_t> sample_rows(shape.samples);
-  const Batch batch{shape,       plan.descriptor.prompts(), rows.data(),
-                    seqs.data(), sample_rows.data(),        slots_,
-                    snapshots};
+  const Batch batch{shape,
+                    plan.descriptor.prompts(),
+                    rows.data(),
+                    seqs.data(),
+                    sample_rows.data(),
+                    slots_,
+                    snapshots,
+                    {},
+                    plan.descriptor.reached()};
   begin_step_on_host({reinterpret_cast<const StepHeader*>(descriptor_.data()), &batch});
   StepOutcome outcome;
   outcome.drafts.resize(shape.depth > 0 ? shape.generating_seqs : 0);
@@ -90,7 +115,10 @@ StepOutcome FakeDevice::run(const StepPlan& plan, std::span<const Snapshot> snap
 
   // Backwards, since no sequence may rely on what another writes in the same step.
   std::vector<uint64_t> hidden(shape.rows);
-  for (int seq = shape.seqs - 1; seq >= 0; --seq) run_sequence(batch, seq, hidden);
+  for (int seq = shape.seqs - 1; seq >= 0; --seq) {
+    run_sequence(batch, seq, hidden);
+    if (limits_.reach > 0) run_upper_layers(batch, seq, hidden);
+  }
   for (int i = 0; i < shape.rows; ++i) {
     const RowInfo& row = rows[i];
     const bool padding = row.slot == kPaddingSlot;
@@ -143,6 +171,38 @@ void FakeDevice::run_sequence(const Batch& batch, int index, std::span<uint64_t>
       }
     }
     hidden[row] = sum ^ disagreement;
+  }
+}
+
+// They spoil every row whose output they cannot make exact.
+void FakeDevice::run_upper_layers(const Batch& batch, int index, std::span<uint64_t> hidden) {
+  const SeqInfo& seq = batch.seqs[index];
+  const auto state_of = [&](int slot) -> uint64_t& {
+    return block(SlotTable::kStateBlocks, slot, 0)[Seen::kWord];
+  };
+  const auto before = std::bit_cast<Seen>(state_of(seq.slot));
+  std::vector<Seen> after_row(seq.rows);
+  int next_row = seq.first_row;
+  for (const SeqInfo& run :
+       index < batch.shape.generating_seqs ? std::span(&seq, 1) : *batch.reached) {
+    if (run.slot != seq.slot) continue;
+    PLAIT_CHECK(run.first_row >= next_row &&
+                run.first_row - seq.first_row == run.start - seq.start);
+    next_row = run.first_row + run.rows;
+    Seen seen = before.entering(run, limits_.reach);
+    for (int i = 0; i < run.rows; ++i) {
+      ++seen.end;
+      after_row.at(run.start - seq.start + i) = seen;
+    }
+    seen.end -= run.drafts;
+    state_of(seq.slot) = std::bit_cast<uint64_t>(seen);
+  }
+  for (int i = 0; i < seq.rows; ++i) {
+    const bool exact = after_row[i].exact(limits_.reach);
+    if (!exact) hidden[seq.first_row + i] = ~hidden[seq.first_row + i];
+    if (const int32_t snapshot = batch.snapshot_after(seq.first_row + i); snapshot != kNoSnapshot) {
+      state_of(snapshot) = std::bit_cast<uint64_t>(exact ? after_row[i] : Seen());
+    }
   }
 }
 

@@ -1,6 +1,6 @@
 // A device for the simulation. It reads real descriptors into real slot tables, and its "model" is
 // a hash of all that a sequence's blocks hold. So any wrong page, state, token or row kind changes
-// what is drawn.
+// what is drawn. With StepLimits::reach it has upper layers too, which run only the reached rows.
 #pragma once
 
 #include <cstdint>
@@ -46,6 +46,7 @@ class FakeDevice {
  private:
   uint64_t* block(SlotTable table, int slot, int index);
   void run_sequence(const Batch& batch, int index, std::span<uint64_t> hidden);
+  void run_upper_layers(const Batch& batch, int index, std::span<uint64_t> hidden);
 
   StepLimits limits_;
   ByTier<std::vector<uint64_t>> memory_;  // A block is kPageTokens words.

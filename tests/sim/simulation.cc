@@ -33,7 +33,7 @@ class Simulation {
         arrival_odds_(between(4, 40)),
         transfer_odds_(between(1, 10)),
         priorities_(one_in(2) ? 2 : 0),
-        scheduler_(limits_, cache_),
+        scheduler_(limits_as_told(), cache_),
         device_(limits_, cache_.blocks, cache_.host_blocks) {}
 
   void run() {
@@ -83,13 +83,21 @@ class Simulation {
   StepLimits random_limits() {
     const int seqs = between(1, 8);
     const int rows = between(kPageTokens, 400);
+    const int state_blocks = between(0, 3);
     return {.seqs = seqs,
             .rows = rows,
             .generating_rows = between(seqs, one_in(2) ? rows : seqs + 4),
             .length = between(2, one_in(4) ? 1400 : 500),
-            .state_blocks = between(0, 3),
+            .state_blocks = state_blocks,
             .attention_parity = one_in(2) ? between(50, 1000) : 0,
-            .drafts = one_in(2) ? between(1, kMaxDrafts) : 0};
+            .drafts = one_in(2) ? between(1, kMaxDrafts) : 0,
+            .reach = state_blocks > 0 && one_in(2) ? between(1, one_in(2) ? 70 : 300) : 0};
+  }
+
+  StepLimits limits_as_told() const {
+    StepLimits limits = limits_;
+    if (fault_ == Fault::kReachOneShort && limits.reach > 0) --limits.reach;
+    return limits;
   }
 
   // Small pools make eviction and preemption common.
@@ -160,6 +168,7 @@ class Simulation {
                 shape.generating_rows <= limits_.generating_rows &&
                 shape.samples <= limits_.samples(),
             "a step is beyond the limits");
+    inspect_prompts(step.plan);
     if (shape.replays()) ++coverage_["replays"];
     if (!step.plan.copies.empty()) ++coverage_["snapshots restored"];
     if (fault_ == Fault::kOneBlockNotRestored && !step.plan.copies.empty())
@@ -167,6 +176,23 @@ class Simulation {
     if ((in_flight_.empty() || in_flight_.back().outcome) && one_in(2)) execute(step);
     in_flight_.push_back(std::move(step));
     return true;
+  }
+
+  void inspect_prompts(const StepPlan& plan) {
+    const StepWriter& step = plan.descriptor;
+    for (size_t i = 0; i < step.prompts().size(); ++i) {
+      const SeqInfo& chunk = step.prompts()[i];
+      const SequenceId id = plan.members[step.shape().generating_seqs + i].id;
+      const int32_t* history = step.histories()[i];
+      require(std::equal(history, history + chunk.start + chunk.rows,
+                         clients_.at(id).spec.prompt.begin()),
+              "a history is not the prompt");
+      const auto runs = std::ranges::count(step.reached(), chunk.slot, &SeqInfo::slot);
+      if (runs != 1) ++coverage_[runs == 0 ? "chunks out of reach" : "chunks of several runs"];
+    }
+    for (const SeqInfo& run : step.reached()) {
+      if (run.since > 0 && run.since < run.start) ++coverage_["runs across chunks"];
+    }
   }
 
   void execute(Step& step) {
@@ -240,6 +266,7 @@ class Simulation {
       require(client.received == client.alone, "an answer differs from that alone");
       require(cached_tokens <= shareable_tokens(client), "a hit crossed a salt or a reset");
       if (cached_tokens > 0) ++coverage_[limits_.state_blocks > 0 ? "hybrid hits" : "dense hits"];
+      if (cached_tokens > 0 && limits_.reach > 0) ++coverage_["hits with a reach"];
       clients_.erase(member.id);
     }
     in_flight_.pop_front();

@@ -16,6 +16,7 @@ enum class Fault : uint8_t {
   kSaltIgnored,
   kResetIgnored,
   kOneDraftTooMany,  // The host takes the draw after a rejected draft.
+  kReachOneShort,
 };
 
 // How often each hard case came up, so that a test cannot pass by missing them.

@@ -33,12 +33,16 @@ TEST(Simulation, EveryRequestGetsWhatItWouldGetAlone) {
                            "hybrid hits", "dense hits", "accepted drafts", "rejected drafts"}) {
     EXPECT_GT(coverage[name], kSeeds / 2) << name;
   }
+  for (const char* name : {"hits with a reach", "chunks out of reach", "chunks of several runs",
+                           "runs across chunks"}) {
+    EXPECT_GT(coverage[name], kSeeds / 20) << name;
+  }
 }
 
 TEST(Simulation, FindsPlantedBugsWithinAHundredSeeds) {
-  for (const Fault fault :
-       {Fault::kSnapshotARowEarly, Fault::kOneBlockNotRestored, Fault::kTransferLandsEarly,
-        Fault::kSaltIgnored, Fault::kResetIgnored, Fault::kOneDraftTooMany}) {
+  for (const Fault fault : {Fault::kSnapshotARowEarly, Fault::kOneBlockNotRestored,
+                            Fault::kTransferLandsEarly, Fault::kSaltIgnored, Fault::kResetIgnored,
+                            Fault::kOneDraftTooMany, Fault::kReachOneShort}) {
     Coverage coverage;
     std::string found;
     for (int seed = 0; seed < 100 && found.empty(); ++seed) found = simulate(seed, fault, coverage);

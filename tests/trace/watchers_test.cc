@@ -84,6 +84,36 @@ TEST_F(Watchers, TheProfilerSeesCollapsedRoutingAndCountsOnlyTheExpertsRead) {
   EXPECT_GT(decode.ops[1].seconds, 0);
 }
 
+TEST_F(Watchers, TheProfilerAddsUpEachPartAndStartsEachStepInNone) {
+  Profiler profiler(*inner_, every_step);
+  const std::vector<float> gains(kMicroGroup, 1);
+  std::vector<uint16_t> values(2 * kMicroGroup);
+  const Tensor both = Tensor::dense(values.data(), DType::kBF16, 2, kMicroGroup);
+  const auto normalize = [&] {
+    profiler.mx_norm({both.row_range(0, 1), {gains.data(), 1}, both.row_range(1, 1)});
+  };
+  const StepHeader nothing{};
+  const Batch batch;
+  for (int step = 0; step < 2; ++step) {
+    profiler.begin_step({&nothing, &batch});
+    normalize();
+    for (const char* part : {"lower", "upper", "lower"}) {
+      profiler.begin_phase(part);
+      normalize();
+    }
+  }
+  const PhaseProfile& decode = profiler.finish().decode;
+  const std::vector<OpProfile> parts = decode.parts();
+  ASSERT_EQ(parts.size(), 2);
+  EXPECT_EQ(parts[0].label, "lower");
+  EXPECT_EQ(parts[0].calls, 4);
+  EXPECT_EQ(parts[1].label, "upper");
+  EXPECT_EQ(parts[1].calls, 2);
+  EXPECT_EQ(decode.total().calls, 10);
+  EXPECT_GT(parts[1].seconds, 0);
+  EXPECT_LT(parts[0].seconds + parts[1].seconds, decode.total().seconds);
+}
+
 TEST_F(Watchers, TheCheckFindsNaNsAndABlockThatAddsNothing) {
   const auto fault = [&](float input, float down_limit) {
     ActivationCheck check(*inner_, every_step);

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "backends/cpu/inputs.h"
+#include "backends/cpu/matmul.h"
 #include "backends/cpu/ops.h"
 #include "backends/cpu/panels.h"
 #include "ops/host_backend.h"
@@ -22,7 +24,10 @@ class CpuBackend final : public HostBackend {
   Scratch& scratch() override { return scratch_; }
 
   Matrix load_matrix(const MatrixSource& source) override {
-    return cpu::load_matrix(context_, *device_, source);
+    if (!source.shape.microscaled) return cpu::load_matrix(context_, *device_, source);
+    MatrixSource plain = source;
+    plain.shape.gated = false;  // See Piece.
+    return cpu::load_matrix(context_, *device_, plain);
   }
   std::string describe_kernel(const MatrixShape& shape) const override {
     return cpu::describe_kernel(context_.kernels, shape);
@@ -44,11 +49,38 @@ class CpuBackend final : public HostBackend {
   void norm_linear(const NormLinearArgs& args) override { cpu::norm_linear(context_, args); }
 
  private:
+  ThreadPool& pool() override { return pool_; }
+  void multiply(const Matrix& weight, std::span<const Piece> pieces, int rows) override;
+
   std::unique_ptr<Device> device_ = make_host_device();
   Scratch scratch_;
   ThreadPool pool_;
   Context context_;
 };
+
+void CpuBackend::multiply(const Matrix& weight, std::span<const Piece> pieces, int rows) {
+  auto scope = scratch_.scope();
+  const ProductInput input(context_, scope, rows, weight.shape);
+  const std::span matmuls(scope.take_array<Matmul>(pieces.size()), pieces.size());
+  if (scratch_.measuring()) return;
+  int first = 0;
+  for (size_t i = 0; i < pieces.size(); first += pieces[i++].x.rows) {
+    const auto& [matrix, x, out] = pieces[i];
+    matmuls[i] = {input.tiles.row_range(first, x.rows),
+                  {.weight = &weight, .out = out},
+                  Finish::kStore,
+                  matrix};
+  }
+  const int shares = ceil_div(pool_.threads(), pieces.size());
+  pool_.run(static_cast<int>(pieces.size()) * shares, [&](int task, int /*thread*/) {
+    const Tensor& x = pieces[task / shares].x;
+    for (int row = task % shares * x.rows / shares; row < (task % shares + 1) * x.rows / shares;
+         ++row) {
+      matmuls[task / shares].x.set_row(row, {x.row<uint16_t>(row)});
+    }
+  });
+  cpu::multiply(context_, matmuls);
+}
 
 double CpuBackend::measure_read_bytes_per_second() {
   constexpr size_t kTaskBytes = 1 << 20;

@@ -32,7 +32,8 @@ void route_row(const RouteArgs& args, int row, int32_t* order) {
   }
   float* weights = args.weights.row<float>(row);
   for (int i = 0; i < routing.top_k; ++i) weights[i] = mass(order[i]) / total;
-  if (routing.shared) weights[routing.top_k] = 1 / (1 + std::exp(-logits[routing.experts]));
+  if (routing.shared)
+    weights[routing.top_k] = routing.shared_share / (1 + std::exp(-logits[routing.experts]));
 }
 
 Finish finish_of(ExpertActivation activation) {
@@ -122,7 +123,11 @@ class Mixture {
   }
 
  private:
-  int expert_of(int slot) const { return args_.ids.row<int32_t>(slot / top_k_)[slot % top_k_]; }
+  // Within the bank.
+  int expert_of(int slot) const {
+    return args_.ids.row<int32_t>(slot / top_k_)[slot % top_k_] - args_.routed.first;
+  }
+  bool holds(int slot) const { return expert_of(slot) >= 0 && expert_of(slot) < experts_; }
   const BankRows& bank_of(const Visit& visit) const {
     return visit.slot < top_k_ ? routed_ : *shared_;
   }
@@ -138,14 +143,13 @@ class Mixture {
   }
 
   void sort_slots() {
-    if (shared_) {
-      const int expert = activate(*shared_, 0, 0, args_.x.rows);
-      for (int r = 0; r < args_.x.rows; ++r) visits_[slots_ + r] = {r, top_k_, expert, r};
-    }
     std::fill_n(cursors_, experts_, 0);
     for (int slot = 0; slot < slots_; ++slot) {
-      PLAIT_CHECK(expert_of(slot) >= 0 && expert_of(slot) < experts_);
-      ++cursors_[expert_of(slot)];
+      if (holds(slot)) ++cursors_[expert_of(slot)], ++visit_count_;
+    }
+    if (shared_) {
+      const int expert = activate(*shared_, 0, 0, args_.x.rows);
+      for (int r = 0; r < args_.x.rows; ++r) visits_[visit_count_++] = {r, top_k_, expert, r};
     }
     for (int matrix = 0, first = 0; matrix < experts_; ++matrix) {
       const int rows = std::exchange(cursors_[matrix], first);
@@ -154,6 +158,7 @@ class Mixture {
       for (int r = 0; r < rows; ++r) visits_[first++] = {.expert = expert, .index = r};
     }
     for (int slot = 0; slot < slots_; ++slot) {
+      if (!holds(slot)) continue;
       places_[slot] = cursors_[expert_of(slot)]++;
       visits_[places_[slot]].row = slot / top_k_;
       visits_[places_[slot]].slot = slot % top_k_;
@@ -162,10 +167,11 @@ class Mixture {
 
   template <typename Work>
   void for_visits(const Work& work) const {
-    const int visits = slots_ + (shared_ ? args_.x.rows : 0);
-    context_.for_runs(visits, rows_per_task(visits), [&](int first, int end, int thread) {
-      for (int i = first; i < end; ++i) work(visits_[i], thread);
-    });
+    if (visit_count_ == 0) return;
+    context_.for_runs(visit_count_, rows_per_task(visit_count_),
+                      [&](int first, int end, int thread) {
+                        for (int i = first; i < end; ++i) work(visits_[i], thread);
+                      });
   }
 
   InputRow input_of(const Visit& visit, int thread) const {
@@ -190,10 +196,11 @@ class Mixture {
     };
     std::fill_n(sum, width, 0.0F);
     for (int i = 0; i < top_k_; ++i) {
+      if (!holds(row * top_k_ + i)) continue;
       kernels.add_bf16(sum, routed_.y.row<uint16_t>(places_[row * top_k_ + i]), weight(i), width);
     }
     if (shared_) kernels.add_bf16(sum, shared_->y.row<uint16_t>(row), weight(top_k_), width);
-    kernels.add_bf16(sum, args_.residual.row<uint16_t>(row), 1, width);
+    if (args_.accumulate) kernels.add_bf16(sum, args_.residual.row<uint16_t>(row), 1, width);
     kernels.narrow(sum, width, 1, nullptr, args_.residual.row<uint16_t>(row));
   }
 
@@ -211,6 +218,7 @@ class Mixture {
   Matmul* firsts_;           // For each expert that has slots.
   Matmul* seconds_;
   int active_ = 0;
+  int visit_count_ = 0;
   PerThread<float> floats_;
   PerThread<uint16_t> weighted_;
 };

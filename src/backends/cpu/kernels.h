@@ -67,7 +67,8 @@ struct TileKernel {
 
 // A panel whose weights are expanded for each use. Bytes are [depth][kPanelWidth], and nibbles
 // [depth / 8][kPanelWidth][8]. With four bits, each group of inputs has a scale for each output, in
-// BF16 for kInt4 and otherwise as stored, and then a byte for each zero.
+// BF16 for kInt4 and otherwise as stored, and then a byte for each zero. kFP8Tile has one scale for
+// each group.
 struct PackedPanel {
   WeightFormat format;
   const uint8_t* elements;

@@ -19,6 +19,7 @@ bool multiplies_integers(const MatrixShape& shape) {
 
 int group_bytes_of(const MatrixShape& shape) {
   if (shape.format == WeightFormat::kFP8Block) return 2 * sizeof(float);
+  if (shape.format == WeightFormat::kFP8Tile) return 1;
   return kPanelWidth * (shape.format != WeightFormat::kInt4 ? 1 : shape.zeros ? 3 : 2);
 }
 
@@ -33,6 +34,7 @@ void scatter(const uint8_t* row, int row_bytes, uint8_t* panel, int n) {
 void fill_groups(const MatrixShape& shape, const PanelLayout& layout, const SourceRow& row,
                  uint8_t* group, int n) {
   if (shape.format == WeightFormat::kFP8Block && n % kHalfPanel != 0) return;
+  if (shape.format == WeightFormat::kFP8Tile && n != 0) return;
   for (int i = 0; i < layout.groups; ++i, group += layout.group_bytes) {
     if (shape.format == WeightFormat::kFP8Block) {
       reinterpret_cast<float*>(group)[n / kHalfPanel] = row.group_scale(i) * kE4M3Shortfall;

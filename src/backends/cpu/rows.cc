@@ -11,9 +11,12 @@ void embed(const Context& context, const EmbedArgs& args) {
   if (context.scratch.measuring()) return;
   context.for_runs(args.out.rows, kRowsPerTask, [&](int first, int end, int /*thread*/) {
     for (int r = first; r < end; ++r) {
-      const int token = args.batch->rows[r].token;
-      PLAIT_CHECK(token >= 0 && token < shape.rows);
-      unpack_row(context.kernels, *args.table, token, args.out.row<uint16_t>(r));
+      const int token = args.batch->rows[r].token - args.first_token;
+      if (token >= 0 && token < shape.rows) {
+        unpack_row(context.kernels, *args.table, token, args.out.row<uint16_t>(r));
+      } else {
+        std::fill_n(args.out.row<uint16_t>(r), shape.cols, 0);
+      }
     }
   });
 }

@@ -174,7 +174,8 @@ void sample(const Context& context, const SampleArgs& args) {
       token = Draw(context.kernels, settings, row.position + 1, candidate(logits, token))
                   .from(logits, vocabulary, memory[thread]);
     }
-    args.tokens[i] = batch.slots.token(row.slot, row.position + 1) = token;
+    batch.slots.token(row.slot, row.position + 1) = token;
+    args.tokens[i] = std::all_of(logits, logits + vocabulary, is_sound) ? token : kUnsoundDraw;
   });
 }
 

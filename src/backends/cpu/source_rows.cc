@@ -67,7 +67,7 @@ uint8_t SourceRow::zero(int group) const {
 }
 
 int64_t SourceRow::group_index(int group) const {
-  const int64_t row = shape_.format == WeightFormat::kFP8Block ? index_ / kScaleBlock : index_;
+  const int64_t row = index_ / shape_.scale_rows();
   return row * ceil_div(shape_.cols, shape_.scale_cols()) + group;
 }
 

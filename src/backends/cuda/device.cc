@@ -83,7 +83,7 @@ class CudaGraph final : public Graph {
 
 std::string CudaDevice::name() const {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0));
+  check(cudaGetDeviceProperties(&properties, current_device()));
   return properties.name;
 }
 

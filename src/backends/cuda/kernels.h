@@ -7,6 +7,7 @@
 namespace plait::cuda {
 
 void begin_step(Queue& queue, const BeginStepArgs& args);
+void narrow_step(Queue& queue, const NarrowStepArgs& args);
 void embed(Queue& queue, const EmbedArgs& args);
 void gather_rows(Queue& queue, const GatherRowsArgs& args);
 void rms_norm(Queue& queue, const RmsNormArgs& args);
@@ -31,5 +32,29 @@ void shift_rows(Queue& queue, const ShiftRowsArgs& args);
 void block_conv(Queue& queue, const BlockConvArgs& args);
 void spread_logits(Queue& queue, const SpreadLogitsArgs& args);
 void select_drafts(Queue& queue, const SelectDraftsArgs& args);
+void add_logits(Queue& queue, const AddLogitsArgs& args);
+
+void mx_norm(Queue& queue, const MxNormArgs& args);
+void mx_linear(Queue& queue, const MxLinearArgs& args);
+void mx_experts(Queue& queue, const MxExpertsArgs& args);
+void mix_streams(Queue& queue, const MixStreamsArgs& args);
+void gate_streams(Queue& queue, const GateStreamsArgs& args);
+void pool_groups(Queue& queue, const PoolGroupsArgs& args);
+void store_entries(Queue& queue, const StoreEntriesArgs& args);
+void turn_queries(Queue& queue, const TurnQueriesArgs& args);
+void score_entries(Queue& queue, const ScoreEntriesArgs& args);
+void choose_entries(Queue& queue, const ChooseEntriesArgs& args);
+void sparse_attention(Queue& queue, const SparseAttentionArgs& args);
+
+void adopt_step(Queue& queue, const AdoptStepArgs& args);
+void copy_stack(Queue& queue, const CopyStackArgs& args);
+void sum_stack(Queue& queue, const SumStackArgs& args);
+void merge_stack(Queue& queue, const MergeStackArgs& args);
+void list_best(Queue& queue, const ListBestArgs& args);
+void spread_best(Queue& queue, const SpreadBestArgs& args);
+void merge_choices(Queue& queue, const MergeChoicesArgs& args);
+void partial_attention(Queue& queue, const PartialAttentionArgs& args);
+
+void digest(Queue& queue, const DigestArgs& args);
 
 }  // namespace plait::cuda

@@ -11,7 +11,7 @@ namespace {
 
 int attribute(cudaDeviceAttr which) {
   int value = 0;
-  check(cudaDeviceGetAttribute(&value, which, 0));
+  check(cudaDeviceGetAttribute(&value, which, current_device()));
   return value;
 }
 
@@ -22,6 +22,12 @@ void check(cudaError_t status, std::source_location where) {
   const std::string_view path = where.file_name();
   throw DeviceError(str("The GPU failed: {} ({} at {}:{}).", cudaGetErrorString(status),
                         cudaGetErrorName(status), path.substr(path.rfind('/') + 1), where.line()));
+}
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  return device;
 }
 
 Queue::Queue(bool portable)

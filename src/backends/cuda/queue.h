@@ -22,6 +22,8 @@ namespace plait::cuda {
 // Throws DeviceError unless `status` is success.
 void check(cudaError_t status, std::source_location where = std::source_location::current());
 
+int current_device();
+
 struct Launch {
   dim3 grid = {};
   int threads = 0;

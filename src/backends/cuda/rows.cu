@@ -32,14 +32,17 @@ struct EmbedParams {
   const RowInfo* rows;
   PackedMatrix table;
   RowsOut out;
+  int first_token;
 };
 
 __global__ void embed_kernel(EmbedParams p) {
   allow_next();
-  const int token = p.rows[blockIdx.x].token;
+  const int token = p.rows[blockIdx.x].token - p.first_token;
+  const bool held = token >= 0 && token < p.table.rows;
   wait_for_previous();
   for (int col = 8 * threadIdx.x; col < p.out.width; col += 8 * kThreads) {
-    p.out.store(col, *reinterpret_cast<const uint4*>(p.table.element(0, token, col)));
+    p.out.store(col,
+                held ? *reinterpret_cast<const uint4*>(p.table.element(0, token, col)) : uint4{});
   }
 }
 
@@ -64,7 +67,8 @@ __global__ void gather_kernel(GatherParams p) {
 void embed(Queue& queue, const EmbedArgs& args) {
   PLAIT_CHECK(args.table->shape.format == WeightFormat::kBF16);
   queue.launch(embed_kernel, {.grid = dim3(args.out.rows), .threads = kThreads},
-               EmbedParams{args.batch->rows, PackedMatrix::of(*args.table), RowsOut(args.out)});
+               EmbedParams{args.batch->rows, PackedMatrix::of(*args.table), RowsOut(args.out),
+                           args.first_token});
 }
 
 void gather_rows(Queue& queue, const GatherRowsArgs& args) {

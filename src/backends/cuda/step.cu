@@ -1,4 +1,7 @@
-// begin_step: one block turns the descriptor into the arrays that every layer reads.
+// begin_step, in which one block turns the descriptor into the arrays that every layer reads,
+// adopt_step and narrow_step.
+#include <algorithm>
+
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/ptx/common.cuh"
 
@@ -96,15 +99,74 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+__global__ void __launch_bounds__(kThreads) adopt_kernel(const __grid_constant__ StepParams p) {
+  apply_patches(p);
+  __syncthreads();
+  for (int row = threadIdx.x; row < p.shape.generating_rows; row += kThreads) {
+    const RowInfo info = p.rows[row];
+    if (info.slot != kPaddingSlot) p.slots.token(info.slot, info.position) = info.token;
+  }
+}
+
+void run_alone(Queue& queue, void (*kernel)(StepParams), const StepHeader* header,
+               const Batch& batch) {
+  queue.barrier();
+  queue.launch(
+      kernel, {.threads = kThreads},
+      StepParams{header, batch.shape, batch.rows, batch.seqs, batch.sample_rows, batch.slots});
+  queue.barrier();
+}
+
+constexpr int kPromptsAtOnce = 64;
+
+struct NarrowParams {
+  Batch whole;
+  Batch narrowed;
+  int first_seq;
+  SeqInfo prompts[kPromptsAtOnce];
+};
+
+// A block for each prompt, and a last one for the generating sequences.
+__global__ void narrow_kernel(const __grid_constant__ NarrowParams p) {
+  const Batch& to = p.narrowed;
+  if (blockIdx.x + 1 == gridDim.x) {
+    for (int i = threadIdx.x; i < to.shape.generating_rows; i += kThreads)
+      to.rows[i] = p.whole.rows[i];
+    for (int i = threadIdx.x; i < to.shape.generating_seqs; i += kThreads)
+      to.seqs[i] = p.whole.seqs[i];
+    return;
+  }
+  const SeqInfo seq = p.prompts[blockIdx.x];
+  const int index = p.first_seq + blockIdx.x;
+  if (threadIdx.x == 0) to.seqs[index] = seq;
+  for (int i = threadIdx.x; i < seq.rows; i += kThreads) {
+    to.rows[seq.first_row + i] = {seq.slot, seq.start + i, to.slots.token(seq.slot, seq.start + i),
+                                  index};
+  }
+}
+
 }  // namespace
 
 void begin_step(Queue& queue, const BeginStepArgs& args) {
-  const Batch& batch = *args.batch;
+  run_alone(queue, begin_step_kernel, args.descriptor, *args.batch);
+}
+
+void adopt_step(Queue& queue, const AdoptStepArgs& args) {
+  run_alone(queue, adopt_kernel, args.descriptor, *args.batch);
+}
+
+void narrow_step(Queue& queue, const NarrowStepArgs& args) {
+  NarrowParams params{*args.whole, *args.narrowed, args.narrowed->shape.generating_seqs};
+  std::span left = args.narrowed->prompts;
   queue.barrier();
-  queue.launch(begin_step_kernel, {.threads = kThreads},
-               StepParams{args.descriptor, batch.shape, batch.rows, batch.seqs, batch.sample_rows,
-                          batch.slots});
-  queue.barrier();
+  do {
+    const size_t count = std::min<size_t>(left.size(), kPromptsAtOnce);
+    std::copy_n(left.begin(), count, params.prompts);
+    queue.launch(narrow_kernel, {.grid = dim3(count + 1), .threads = kThreads}, params);
+    queue.barrier();
+    params.first_seq += static_cast<int>(count);
+    left = left.subspan(count);
+  } while (!left.empty());
 }
 
 }  // namespace plait::cuda

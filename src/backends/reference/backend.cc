@@ -16,6 +16,7 @@ class ReferenceBackend final : public HostBackend {
   Device& device() override { return *device_; }
   Scratch& scratch() override { return scratch_; }
 
+  bool multiplies(const MatrixShape& /*shape*/) const override { return true; }
   Matrix load_matrix(const MatrixSource& source) override { return reference::load_matrix(source); }
 
   double measure_read_bytes_per_second() override {
@@ -42,6 +43,18 @@ class ReferenceBackend final : public HostBackend {
   void score(const ScoreArgs& args) override { run(reference::score, args); }
 
  private:
+  ThreadPool& pool() override { return pool_; }
+
+  void multiply(const Matrix& weight, std::span<const Piece> pieces, int /*rows*/) override {
+    if (scratch_.measuring()) return;
+    for (const auto& [matrix, x, out] : pieces) {
+      std::vector<Vector> inputs(x.rows);
+      for (int row = 0; row < x.rows; ++row) inputs[row] = read_row(x, row);
+      const std::vector<Vector> outputs = raw_products(weight, matrix, std::move(inputs));
+      for (int row = 0; row < x.rows; ++row) write_row(out, row, outputs[row]);
+    }
+  }
+
   // No op here takes scratch, so a dry run has nothing to do.
   template <typename Args>
   void run(void (*op)(const Args&), const Args& args) {
@@ -50,6 +63,7 @@ class ReferenceBackend final : public HostBackend {
 
   std::unique_ptr<Device> device_ = make_host_device();
   Scratch scratch_;
+  ThreadPool pool_{usable_cores()};
 };
 
 }  // namespace

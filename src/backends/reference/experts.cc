@@ -53,7 +53,8 @@ void route(const RouteArgs& args) {
       args.ids.row<int32_t>(row)[slot] = id;
       weights.push_back(std::exp(ranking.gap(id)) / total);
     }
-    if (routing.shared) weights.push_back(sigmoid(logits.at(routing.experts)));
+    if (routing.shared)
+      weights.push_back(routing.shared_share * sigmoid(logits.at(routing.experts)));
     write_row(args.weights, row, weights);
   }
 }
@@ -65,10 +66,12 @@ void experts(const ExpertsArgs& args) {
   for_each_index(args.x.rows, [&](int row) {
     const Vector x = read_row(args.x, row);
     const Vector weights = read_row(args.weights, row);
-    Vector sum = read_row(args.residual, row);
+    Vector sum = args.accumulate ? read_row(args.residual, row) : Vector(x.size());
     for (int slot = 0; slot < slots; ++slot) {
+      const int id = slot < top_k ? args.ids.row<int32_t>(row)[slot] : 0;
+      if (slot < top_k && !args.routed.held().holds(id)) continue;
       const Vector input = args.weight_on_input ? weighted(x, weights[slot]) : x;
-      const Vector y = slot < top_k ? expert(args.routed, args.ids.row<int32_t>(row)[slot], input)
+      const Vector y = slot < top_k ? expert(args.routed, id - args.routed.first, input)
                                     : expert(args.shared, 0, input);
       const double weight = args.weight_on_input ? 1 : weights[slot];
       for (size_t i = 0; i < sum.size(); ++i) sum[i] += weight * y.at(i);

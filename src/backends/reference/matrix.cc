@@ -38,7 +38,7 @@ void append(Weights& weights, const MatrixShape& shape, const MatrixPart& part) 
       const int zero = shape.zeros ? part.zeros[row * groups + col / shape.group] : kInt4Zero;
       weights.elements.push_back(float_to_bf16(nibble_value(shape.format, nibble, zero)));
     }
-    const size_t scale_row = shape.format == WeightFormat::kFP8Block ? row / kScaleBlock : row;
+    const size_t scale_row = row / shape.scale_rows();
     for (size_t group = 0; group < groups; ++group) {
       double scale = has_row_scales(shape.format) ? part.row_scales[row] : 1;
       if (shape.scale_cols() > 0) {
@@ -49,7 +49,8 @@ void append(Weights& weights, const MatrixShape& shape, const MatrixPart& part) 
   }
 }
 
-double dummy_element(const DummyWeights& dummy, WeightFormat format, uint64_t index) {
+double dummy_element(const DummyWeights& dummy, const MatrixShape& shape, uint64_t index) {
+  const WeightFormat format = shape.format;
   if (bits_of(format) == 4) {
     return nibble_value(format, static_cast<int>(dummy_nibble(format, dummy.seed, index)),
                         kInt4Zero);
@@ -57,6 +58,7 @@ double dummy_element(const DummyWeights& dummy, WeightFormat format, uint64_t in
   const float unit = dummy_unit(dummy.seed, index);
   if (format == WeightFormat::kBF16) return round_to_bf16(unit * dummy.limit);
   if (format == WeightFormat::kInt8Row) return std::nearbyint(unit * 127);
+  if (shape.e5m2) return e5m2_to_float(dummy_e5m2(unit));
   return e4m3_to_float(float_to_e4m3(unit * kE4M3Max));
 }
 
@@ -103,7 +105,7 @@ Vector weight_row(const Matrix& matrix, int index, int row) {
   Vector values(shape.cols);
   for (int col = 0; col < shape.cols; ++col) {
     const size_t element = flat_row * shape.cols + col;
-    values[col] = weights.dummy ? dummy_element(*weights.dummy, shape.format, element) * scale
+    values[col] = weights.dummy ? dummy_element(*weights.dummy, shape, element) * scale
                                 : bf16_to_float(weights.elements[element]) *
                                       weights.scales[flat_row * groups + col / width];
   }

@@ -6,7 +6,9 @@ namespace plait::reference {
 
 void embed(const EmbedArgs& args) {
   for (int row = 0; row < args.out.rows; ++row) {
-    write_row(args.out, row, weight_row(*args.table, 0, args.batch->rows[row].token));
+    const int token = args.batch->rows[row].token - args.first_token;
+    const bool held = token >= 0 && token < args.table->shape.rows;
+    write_row(args.out, row, held ? weight_row(*args.table, 0, token) : Vector(args.out.cols));
   }
 }
 

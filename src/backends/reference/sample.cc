@@ -45,8 +45,10 @@ void sample(const SampleArgs& args) {
     const RowInfo& row = batch.rows[batch.sample_rows[i]];
     if (row.slot == kPaddingSlot) return;
     const int position = row.position + 1;
-    args.tokens[i] = batch.slots.token(row.slot, position) =
-        draw(Ranking(read_row(args.logits, i)), batch.slots.settings[row.slot], position);
+    const Vector logits = read_row(args.logits, i);
+    const int token = draw(Ranking(logits), batch.slots.settings[row.slot], position);
+    batch.slots.token(row.slot, position) = token;
+    args.tokens[i] = std::ranges::all_of(logits, is_sound) ? token : kUnsoundDraw;
   });
 }
 

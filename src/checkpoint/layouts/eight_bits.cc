@@ -56,27 +56,30 @@ void drop_zero_points(const StoredModule& module) {
   }
 }
 
-MatrixShape shape_of(const StoredModule& module, WeightFormat format) {
+MatrixShape shape_of(const StoredModule& module, const StoredTensor& elements,
+                     WeightFormat format) {
   return {.format = format,
           .rows = module.rows,
           .cols = module.cols,
-          .input = input_rule(module, format)};
+          .input = input_rule(module, format),
+          .e5m2 = elements.dtype == DType::kF8E5M2};
 }
 
 WeightRows block_rows(const StoredModule& module, const StoredTensor& elements,
                       const StoredTensor& scales) {
   const DType scale_dtype = float_dtype(scales);
   const size_t scale_bytes = ceil_div(module.cols, kScaleBlock) * size_of(scale_dtype);
-  return {.name = elements.name,
-          .shape = shape_of(module, WeightFormat::kFP8Block),
-          .reader = [=, data = module.data(elements), blocks = module.data(scales),
-                     cols = size_t{1} * module.cols](int first, int count) {
-            return MatrixPart{.data = data + first * cols,
-                              .dtype = DType::kF8E4M3,
-                              .rows = count,
-                              .scales = blocks + first / kScaleBlock * scale_bytes,
-                              .scale_dtype = scale_dtype};
-          }};
+  return {
+      .name = elements.name,
+      .shape = shape_of(module, elements, WeightFormat::kFP8Block),
+      .reader = [=, data = module.data(elements), blocks = module.data(scales),
+                 dtype = *elements.dtype, cols = size_t{1} * module.cols](int first, int count) {
+        return MatrixPart{.data = data + first * cols,
+                          .dtype = dtype,
+                          .rows = count,
+                          .scales = blocks + first / kScaleBlock * scale_bytes,
+                          .scale_dtype = scale_dtype};
+      }};
 }
 
 // A small matrix's one scale is of either kind, and only its activations tell them apart.
@@ -107,7 +110,8 @@ WeightRows fp8_or_int8_rows(const StoredModule& module, const StoredTensor& elem
   }
   const RowScales row_scales(module, scales);
   return {.name = elements.name,
-          .shape = shape_of(module, integers ? WeightFormat::kInt8Row : WeightFormat::kFP8Row),
+          .shape =
+              shape_of(module, elements, integers ? WeightFormat::kInt8Row : WeightFormat::kFP8Row),
           .reader = [row_scales, data = module.data(elements), dtype = *elements.dtype,
                      cols = size_t{1} * module.cols](int first, int count) {
             MatrixPart part{.data = data + first * cols, .dtype = dtype, .rows = count};
@@ -121,7 +125,7 @@ WeightRows packed_int8_rows(const StoredModule& module, const StoredTensor& elem
   module.take(elements.name, {module.rows, module.cols / 4});
   const RowScales row_scales(module, module.weight + "_scale");
   return {.name = elements.name,
-          .shape = shape_of(module, WeightFormat::kInt8Row),
+          .shape = shape_of(module, elements, WeightFormat::kInt8Row),
           .reader =
               [row_scales, data = module.data(elements), cols = size_t{1} * module.cols](
                   int first, int count) {

@@ -110,12 +110,16 @@ WeightRows find_matrix(const StoredModule& module) {
   }
   const bool eight_bits = elements->dtype == DType::kF8E4M3 || elements->dtype == DType::kI8;
   const bool nibbles = elements->dtype == DType::kU8;
-  if (!packed && !eight_bits && !nibbles) return plain_rows(module);
+  const bool e5m2 = elements->dtype == DType::kF8E5M2;
+  if (!packed && !eight_bits && !e5m2 && !nibbles) return plain_rows(module);
   if (!module.declared.quantizes_weights()) {
     refuse(
         *elements,
         str("is {}, but config.json has no quantization_config for weights", elements->dtype_name),
         kMismatchCure);
+  }
+  if (eight_bits && module.declared.declares(WeightFormat::kFP8Tile)) {
+    return microscaled_rows(module, *elements);
   }
   if (nibbles) return fp4_rows(module, *elements);
   return packed ? word_rows(module, *elements) : fp8_or_int8_rows(module, *elements);

@@ -54,5 +54,6 @@ WeightRows packed_int8_rows(const StoredModule& module, const StoredTensor& elem
 WeightRows packed_int4_rows(const StoredModule& module, const StoredTensor& elements);
 WeightRows gptq_or_awq_rows(const StoredModule& module, const StoredTensor& elements);
 WeightRows fp4_rows(const StoredModule& module, const StoredTensor& elements);
+WeightRows microscaled_rows(const StoredModule& module, const StoredTensor& elements);
 
 }  // namespace plait

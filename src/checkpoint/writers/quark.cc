@@ -16,7 +16,7 @@ WeightFormat read_weights(const Settings& weight) {
     return WeightFormat::kMXFP4;
   }
   const bool integers = dtype == "int8";
-  if (!integers && dtype != "fp8_e4m3") weight.refuse("dtype", kFormats);
+  if (!integers && dtype != "fp8_e4m3" && dtype != "fp8_e5m2") weight.refuse("dtype", kFormats);
   if (integers && !weight.flag("symmetric", true)) weight.refuse("symmetric", kFormats);
   if (!integers && layout == "per_block") {
     if (!weight.is("block_size", {"[128, 128]"})) weight.refuse("block_size", kFormats);
@@ -56,7 +56,9 @@ Scheme read_layer(const Settings& layer, Quantization& quantization) {
   const std::vector<Settings> weights = layer.children("weight");
   if (weights.empty()) return {};
   if (weights.size() > 1) layer.refuse("weight", kFormats);
-  Scheme scheme{.format = read_weights(weights.front()), .input = InputRule::kBF16};
+  Scheme scheme{.format = read_weights(weights.front()),
+                .input = InputRule::kBF16,
+                .e5m2 = weights.front().text("dtype") == "fp8_e5m2"};
   const std::vector<Settings> inputs = layer.children("input_tensors");
   if (inputs.size() == 1) read_inputs(inputs.front(), scheme, quantization);
   if (inputs.size() > 1) quantization.notes.emplace(kWideActivations);

@@ -11,7 +11,8 @@ inline constexpr std::string_view kNoTransforms =
     "Plait does not run rotations, sparsity or adapters, and without them the answers would be "
     "nonsense. Use a release of the model that has none.";
 inline constexpr std::string_view kFormats =
-    "Plait runs FP8 E4M3 (per tensor, channel or 128x128 block), symmetric INT8 (per tensor or "
+    "Plait runs FP8 E4M3 or E5M2 (per tensor, channel or 128x128 block), symmetric INT8 (per "
+    "tensor or "
     "channel), INT4 in the layouts of GPTQ, AWQ and compressed-tensors, NVFP4 and MXFP4. Use such "
     "a release of the model, or its BF16 one.";
 inline constexpr std::string_view kNoActivationOrder =

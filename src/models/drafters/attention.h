@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "models/layers/projections.h"
-#include "models/pass.h"
+#include "models/layers/attention_core.h"
 
 namespace plait {
 
@@ -23,14 +22,10 @@ class DraftAttention {
   const OutputProjection& output() const { return output_; }
 
  private:
-  AttentionArgs with_keys(const Pass& pass, Scratch::Scope& scope, Tensor x,
-                          std::optional<Norm> norm) const;
-
-  AttentionArgs args_;  // What no pass changes.
+  AttentionCore core_;
   InputProjection queries_;
   InputProjection keys_and_values_;
   OutputProjection output_;
-  StateId cache_;
 };
 
 }  // namespace plait

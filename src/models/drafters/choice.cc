@@ -32,6 +32,21 @@ void require_mtp_head(const ModelConfig& target, const WeightSource& weights) {
   }
 }
 
+bool has_dspark(const ModelConfig& target, const WeightSource& weights) {
+  return target.deepseek && target.deepseek->dspark && weights.has("mtp.0.main_proj.weight");
+}
+
+// Returns its block size.
+int require_dspark(const ModelConfig& target, const WeightSource& weights) {
+  if (target.deepseek && target.deepseek->dspark &&
+      (weights.dummy_seed("mtp") || has_dspark(target, weights))) {
+    return target.deepseek->dspark->block;
+  }
+  throw ConfigError(
+      "The method dspark needs the drafter of a DeepSeek-V4.1 checkpoint, and this one has no such "
+      "mtp.* tensors. Use a release that has them, or the method ngram.");
+}
+
 void open_own_files(const SpeculationOptions& options, const ModelConfig& target,
                     const OpenWeights& open, DrafterChoice& choice) {
   if (options.folder.empty()) {
@@ -51,21 +66,26 @@ void open_own_files(const SpeculationOptions& options, const ModelConfig& target
   choice.source = open(options.folder, choice.config.model.quantization);
 }
 
-int count_drafts(std::optional<int> asked, const DrafterChoice& choice) {
-  const auto* dflash = std::get_if<DFlashConfig>(&choice.config.kind);
-  const int most = dflash != nullptr ? std::min(dflash->block - 1, kMaxDrafts) : kMaxDrafts;
+// `block` is how many a drafter makes at once, if it works so.
+int count_drafts(std::optional<int> asked, DraftMethod method, std::optional<int> block) {
+  const int most = std::min(block.value_or(kMaxDrafts), kMaxDrafts);
   if (asked && (*asked < 1 || *asked > most)) {
     throw ConfigError(str("num_speculative_tokens must be from 1 to {}{}, but it is {}.", most,
-                          most < kMaxDrafts ? ", to fit this drafter's block_size" : "", *asked));
+                          most == kMaxDrafts               ? ""
+                          : method == DraftMethod::kDSpark ? ", to fit dspark_block_size"
+                                                           : ", to fit this drafter's block_size",
+                          *asked));
   }
-  if (dflash != nullptr) return asked.value_or(most);
-  return asked.value_or(choice.method == DraftMethod::kNgram ? kUsualLookUps : kUsualDrafts);
+  return asked.value_or(block                           ? most
+                        : method == DraftMethod::kNgram ? kUsualLookUps
+                                                        : kUsualDrafts);
 }
 
 }  // namespace
 
 std::string_view name_of(DraftMethod method) {
-  constexpr std::array kNames{"none", "auto", "mtp", "ngram", "draft_model", "eagle3", "dflash"};
+  constexpr std::array kNames{"none",        "auto",   "mtp",    "ngram",
+                              "draft_model", "eagle3", "dflash", "dspark"};
   return kNames.at(static_cast<size_t>(method));
 }
 
@@ -73,13 +93,27 @@ DrafterChoice choose_drafter(const SpeculationOptions& options, const ModelConfi
                              const WeightSource& target_weights, const OpenWeights& open) {
   DrafterChoice choice{options.method, 0, options.least_match, options.most_match};
   if (options.method == DraftMethod::kAuto && options.folder.empty()) {
-    choice.method = has_mtp_head(target_weights) ? DraftMethod::kMtp : DraftMethod::kNone;
+    choice.method = has_dspark(target, target_weights) ? DraftMethod::kDSpark
+                    : has_mtp_head(target_weights)     ? DraftMethod::kMtp
+                    : options.or_look_up               ? DraftMethod::kNgram
+                                                       : DraftMethod::kNone;
   }
+  if (target.deepseek && choice.method != DraftMethod::kNone &&
+      choice.method != DraftMethod::kNgram && choice.method != DraftMethod::kDSpark) {
+    throw ConfigError(str("DeepSeek-V4.1 cannot speculate with {}. Use the method dspark or ngram.",
+                          choice.method == DraftMethod::kAuto
+                              ? "another model"
+                              : str("the method {}", name_of(choice.method))));
+  }
+  std::optional<int> block;
   switch (choice.method) {
     case DraftMethod::kNone:
       return choice;
     case DraftMethod::kMtp:
       require_mtp_head(target, target_weights);
+      break;
+    case DraftMethod::kDSpark:
+      block = require_dspark(target, target_weights);
       break;
     case DraftMethod::kNgram:
       if (choice.least_match < 1 || choice.most_match > kLongestMatch ||
@@ -92,8 +126,10 @@ DrafterChoice choose_drafter(const SpeculationOptions& options, const ModelConfi
       break;
     default:
       open_own_files(options, target, open, choice);
+      if (const auto* dflash = std::get_if<DFlashConfig>(&choice.config.kind))
+        block = dflash->block - 1;
   }
-  choice.drafts = count_drafts(options.drafts, choice);
+  choice.drafts = count_drafts(options.drafts, choice.method, block);
   // Its passes leave drafts behind those that the step before has left.
   choice.config.model.gated_delta.drafts = 2 * choice.drafts;
   return choice;

@@ -103,10 +103,10 @@ class DFlash : public Drafter {
  public:
   DFlash(const DrafterParts& parts, ModelBuilder& builder, int hidden)
       : config_(std::get<DFlashConfig>(parts.choice.config.kind)),
-        taps_(parts.choice.config.taps),
         embedding_(parts.target.embedding()),
-        fc_(builder.matrix(std::array{builder.linear(
-            "fc", hidden, static_cast<int>(taps_.size()) * hidden, Precision::kAsStored)})),
+        fc_(builder.matrix(std::array{
+            builder.linear("fc", hidden, static_cast<int>(parts.choice.config.taps.size()) * hidden,
+                           Precision::kAsStored)})),
         context_norm_(builder.norm("hidden_norm", hidden)),
         norm_(builder.norm("norm", hidden)),
         head_(parts.target.draft_head(parts.beside)) {
@@ -122,20 +122,20 @@ class DFlash : public Drafter {
     }
   }
 
-  std::span<const int> taps() const override { return taps_; }
-
   void draft(const Pass& step) const override {
     Backend& backend = step.backend;
     DraftPass pass(step, {.kind = BeginDraftsArgs::kBlock, .mask_token = config_.mask_token});
-    const Tensor x = pass.take(embedding_.shape.cols);
-    backend.embed({.batch = &pass.batch(), .table = &embedding_, .out = x});
+    const Tensor x = pass.take(embedding_.width());
+    embedding_.embed(backend, pass.batch(), x);
     for (const BlockLayer& layer : layers_) layer.forward(pass, x);
 
-    const Tensor logits = pass.take(head_.shape.rows, DType::kF32);
+    const Tensor logits = pass.take(head_.tokens(), DType::kF32);
     const Tensor context = pass.take(config_.selector_rank);
+    auto scope = backend.scratch().scope();
     const std::array<Projection, 2> ends{
-        {{.weight = &head_, .out = logits}, {.weight = &selector_, .out = context}}};
+        {head_.projection(scope, logits), {.weight = &selector_, .out = context}}};
     backend.norm_linear({x, norm_, std::span(ends).first(context.empty() ? 1 : 2)});
+    head_.gather(backend, ends[0], logits, Logits::kBest);
     if (context.empty()) {
       // A row gives its own token, so the one before it draws. A last row's draw is overwritten.
       pass.draw(logits.row_range(1, logits.rows - 1));
@@ -156,13 +156,12 @@ class DFlash : public Drafter {
 
  private:
   DFlashConfig config_;
-  std::vector<int> taps_;
-  Matrix embedding_;
+  TokenTable embedding_;
   Matrix fc_;
   Norm context_norm_;
   std::vector<BlockLayer> layers_;
   Norm norm_;
-  Matrix head_;
+  TokenTable head_;
   Matrix selector_;
   const uint16_t* predecessor_ = nullptr;
   const uint16_t* successor_ = nullptr;

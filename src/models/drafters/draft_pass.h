@@ -10,7 +10,7 @@ class DraftPass {
   // `how` needs neither batch.
   DraftPass(const Pass& step, BeginDraftsArgs how)
       : scope_(step.backend.scratch()), pass_{step.backend, batch_, step.state} {
-    const StepShape shape = BeginDraftsArgs::shape_of(step.batch.shape, how.kind);
+    const StepShape shape = BeginDraftsArgs::shape_of(step.batch.shape, how.kind, how.block);
     batch_ = {.shape = shape,
               .rows = scope_.take_array<RowInfo>(shape.rows),
               .seqs = scope_.take_array<SeqInfo>(shape.seqs),

@@ -1,6 +1,7 @@
 // The two drafters that have no layers of their own kind, and the choice among all.
 #include "models/drafters/drafters.h"
 
+#include "base/format.h"
 #include "models/drafters/draft_pass.h"
 
 namespace plait {
@@ -31,7 +32,7 @@ class DraftModel : public Drafter {
       const Tensor x = pass.take(hidden_);
       const Tensor logits = pass.take(vocabulary_, DType::kF32);
       decoder_.forward(pass, x);
-      decoder_.logits(step.backend, x, logits);
+      decoder_.logits(step.backend, x, logits, Logits::kBest);
       pass.draw(logits);
     }
   }
@@ -58,11 +59,22 @@ std::unique_ptr<Drafter> make_drafter(const DrafterParts& parts) {
     case DraftMethod::kDraftModel:
       return std::make_unique<DraftModel>(parts.own);
     default:
-      return std::make_unique<Ngram>(parts.choice.least_match, parts.choice.most_match);
+      return make_ngram(parts.choice);
   }
 }
 
 }  // namespace
+
+std::unique_ptr<Drafter> make_ngram(const DrafterChoice& choice) {
+  return std::make_unique<Ngram>(choice.least_match, choice.most_match);
+}
+
+void add_drafter(const DrafterChoice& choice, uint64_t bytes, ModelInfo& info) {
+  info.weight_bytes += bytes;
+  info.most_drafts = choice.drafts;
+  info.drafter_summary = str("{}, up to {} drafts a step, {} of weights", name_of(choice.method),
+                             choice.drafts, format_bytes(bytes));
+}
 
 std::unique_ptr<Drafter> build_drafter(ModelBuilder& builder, const Decoder& target,
                                        const DrafterChoice& choice, uint64_t& bytes) {

@@ -6,6 +6,7 @@
 #include "models/decoder.h"
 #include "models/drafter.h"
 #include "models/drafters/choice.h"
+#include "models/model.h"
 
 namespace plait {
 
@@ -13,6 +14,11 @@ namespace plait {
 // weights.
 std::unique_ptr<Drafter> build_drafter(ModelBuilder& builder, const Decoder& target,
                                        const DrafterChoice& choice, uint64_t& bytes);
+
+// Tells a model's info of its drafter, whose weights take `bytes`.
+void add_drafter(const DrafterChoice& choice, uint64_t bytes, ModelInfo& info);
+
+std::unique_ptr<Drafter> make_ngram(const DrafterChoice& choice);
 
 struct DrafterParts {
   const Decoder& target;

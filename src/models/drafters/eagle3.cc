@@ -10,14 +10,13 @@
 namespace plait {
 namespace {
 
-Matrix choose_embedding(const DrafterParts& parts) {
+TokenTable choose_embedding(const DrafterParts& parts) {
   const ModelConfig& config = parts.own.config();
   if (!parts.own.source().has("embed_tokens.weight") &&
-      config.hidden == parts.target.embedding().shape.cols) {
+      config.hidden == parts.target.embedding().width()) {
     return parts.target.embedding();
   }
-  return parts.own.matrix(
-      std::array{parts.own.reader("embed_tokens", config.vocabulary, Precision::kFull)});
+  return {parts.own, parts.own.reader("embed_tokens", config.vocabulary, Precision::kFull)};
 }
 
 // For SpreadLogitsArgs. Null if the head has the target's vocabulary.
@@ -62,8 +61,6 @@ class Eagle3 : public Drafter {
     }
   }
 
-  std::span<const int> taps() const override { return taps_; }
-
   void draft(const Pass& step) const override {
     Backend& backend = step.backend;
     const int width = pairing_.width();
@@ -102,8 +99,8 @@ class Eagle3 : public Drafter {
 
  private:
   Tensor logits(Backend& backend, Scratch::Scope& scope, Tensor normed) const {
-    const Tensor own = scope.take(normed.rows, head_.shape.rows, DType::kF32);
-    backend.linear({.x = normed, .projection = {.weight = &head_, .out = own}});
+    const Tensor own = scope.take(normed.rows, head_.tokens(), DType::kF32);
+    head_.logits(backend, normed, own, Logits::kAll);
     if (sources_ == nullptr) return own;
     const Tensor spread = scope.take(normed.rows, vocabulary_, DType::kF32);
     backend.spread_logits({own, sources_, spread});
@@ -119,7 +116,7 @@ class Eagle3 : public Drafter {
   DraftAttention attention_;
   std::unique_ptr<Layer> mlp_;
   Norm norm_;
-  Matrix head_;
+  TokenTable head_;
   const int32_t* sources_;
 };
 

@@ -35,14 +35,14 @@ class Mtp : public Drafter {
     const Tensor y = held.take(step.batch.shape.generating_seqs, pairing_.width());
     for (int offset = 0; offset < step.batch.shape.depth; ++offset) {
       DraftPass pass(step, {.offset = offset});
-      const Tensor logits = pass.take(head_.shape.rows, DType::kF32);
+      const Tensor logits = pass.take(head_.tokens(), DType::kF32);
       auto scope = backend.scratch().scope();
       if (offset == 0) pairing_.shift(pass, {}, y);
       const Tensor x = input(pass, scope, y);
       attention_.output().add(backend, attention_.attend(pass, scope, x, input_norm_), x);
       feed_forward_->forward(pass, x);
       backend.rms_norm({x, norm_, y});
-      backend.linear({.x = y, .projection = {.weight = &head_, .out = logits}});
+      head_.logits(backend, y, logits, Logits::kBest);
       pass.draw(logits);
     }
   }
@@ -71,7 +71,7 @@ class Mtp : public Drafter {
   DraftAttention attention_;
   std::unique_ptr<Layer> feed_forward_;
   Norm norm_;
-  Matrix head_;
+  TokenTable head_;
 };
 
 }  // namespace

@@ -10,12 +10,14 @@ namespace plait {
 
 enum class DraftMethod : uint8_t {
   kNone,
-  kAuto,  // The one that the folder's drafter is for. Without a folder: MTP, if there is a head.
+  kAuto,  // The one that the folder's drafter is for. Without a folder: the checkpoint's own, if
+          // any.
   kMtp,
   kNgram,
   kDraftModel,
   kEagle3,
   kDFlash,  // DFlash2 too.
+  kDSpark,
 };
 
 // As in --speculative-config.
@@ -28,6 +30,7 @@ struct SpeculationOptions {
   // For kNgram: how many of the last tokens have to match, and how many count.
   int least_match = 3;
   int most_match = 5;
+  bool or_look_up = false;  // kAuto then means kNgram where it would mean none.
 };
 
 }  // namespace plait

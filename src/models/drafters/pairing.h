@@ -5,8 +5,7 @@
 // has no pair, is masked.
 #pragma once
 
-#include "models/builder.h"
-#include "models/pass.h"
+#include "models/layers/token_table.h"
 
 namespace plait {
 
@@ -14,7 +13,8 @@ class Pairing {
  public:
   static constexpr AttentionMask kMask{.first = 1};
 
-  Pairing(ModelBuilder& builder, int drafts, Matrix embedding, Norm token_norm, Norm vector_norm)
+  Pairing(ModelBuilder& builder, int drafts, TokenTable embedding, Norm token_norm,
+          Norm vector_norm)
       : embedding_(std::move(embedding)),
         token_norm_(token_norm),
         vector_norm_(vector_norm),
@@ -32,14 +32,14 @@ class Pairing {
   Tensor pair(const Pass& pass, Scratch::Scope& scope, Tensor before) const {
     const Tensor embedded = scope.take(before.rows, width());
     const Tensor out = scope.take(before.rows, 2 * width());
-    pass.backend.embed({.batch = &pass.batch, .table = &embedding_, .out = embedded});
+    embedding_.embed(pass.backend, pass.batch, embedded);
     pass.backend.rms_norm({embedded, token_norm_, out.col_range(0, width())});
     pass.backend.rms_norm({before, vector_norm_, out.col_range(width(), width())});
     return out;
   }
 
  private:
-  Matrix embedding_;
+  TokenTable embedding_;
   Norm token_norm_;
   Norm vector_norm_;
   RecentRows recent_;

@@ -1,45 +1,61 @@
 // x += down · (SiLU(gate · h) ⊙ up · h) for h = norm(x): once, or summed over a row's experts.
+#include <numeric>
+#include <optional>
+
 #include "base/format.h"
 #include "models/layers/layer.h"
 
 namespace plait {
 namespace {
 
-// The rows of one or more gated networks.
+// The rows of one gated network.
 struct NetworkRows {
-  std::vector<WeightRows> gate_up;
-  std::vector<WeightRows> down;
+  WeightRows gate;
+  WeightRows up;
+  WeightRows down;
 
-  void add(ModelBuilder& builder, const std::string& module, int width) {
-    gate_up.push_back(builder.reader(module + ".gate_proj", width));
-    gate_up.push_back(builder.reader(module + ".up_proj", width));
-    down.push_back(builder.writer(module + ".down_proj", width));
+  static NetworkRows find(ModelBuilder& builder, const std::string& module, int width) {
+    return {builder.reader(module + ".gate_proj", width),
+            builder.reader(module + ".up_proj", width),
+            builder.writer(module + ".down_proj", width)};
   }
+
+  int width() const { return down.shape.cols; }
+  // Where its width may be cut.
+  int granule() const { return std::lcm(gate.shape.scale_rows(), down.col_granule()); }
 };
 
-Networks load_networks(ModelBuilder& builder, const NetworkRows& rows, double share_read) {
-  const auto count = static_cast<int>(rows.down.size());
-  return {builder.matrix(rows.gate_up, {.gated = true, .count = count, .share_read = share_read}),
-          builder.matrix(rows.down,
-                         {.adds_to_residual = true, .count = count, .share_read = share_read})};
+Networks load_networks(ModelBuilder& builder, std::span<const NetworkRows> all, Range own,
+                       double share_read = 1) {
+  std::vector<WeightRows> gate_up;
+  std::vector<WeightRows> down;
+  for (const NetworkRows& rows : all) {
+    gate_up.push_back(rows.gate.slice(own.first, own.count));
+    gate_up.push_back(rows.up.slice(own.first, own.count));
+    down.push_back(rows.down.columns(own.first, own.count));
+  }
+  const auto count = static_cast<int>(all.size());
+  return {
+      builder.matrix(gate_up, {.gated = true, .count = count, .share_read = share_read}),
+      builder.matrix(down, {.adds_to_residual = true, .count = count, .share_read = share_read})};
 }
 
 // A layer's experts are stored either as two stacks or one by one.
-Networks load_experts(ModelBuilder& builder, const std::string& module) {
+std::vector<NetworkRows> find_experts(ModelBuilder& builder, const std::string& module) {
   const ModelConfig& config = builder.config();
   const int count = config.routing.experts;
   const int width = config.expert_width;
-  NetworkRows rows;
+  std::vector<NetworkRows> all(count);
   if (const std::string stacked = module + ".gate_up_proj"; builder.source().has(stacked)) {
-    for (const WeightRows& expert : builder.stack(stacked, count, 2 * width, config.hidden)) {
-      rows.gate_up.push_back(expert.slice(0, width));
-      rows.gate_up.push_back(expert.slice(width, width));
-    }
-    rows.down = builder.stack(module + ".down_proj", count, config.hidden, width);
+    const auto both = builder.stack(stacked, count, 2 * width, config.hidden);
+    const auto down = builder.stack(module + ".down_proj", count, config.hidden, width);
+    for (int e = 0; e < count; ++e)
+      all[e] = {both[e].slice(0, width), both[e].slice(width, width), down[e]};
   } else {
-    for (int e = 0; e < count; ++e) rows.add(builder, str("{}.{}", module, e), width);
+    for (int e = 0; e < count; ++e)
+      all[e] = NetworkRows::find(builder, str("{}.{}", module, e), width);
   }
-  return load_networks(builder, rows, static_cast<double>(config.routing.top_k) / count);
+  return all;
 }
 
 Matrix load_router(ModelBuilder& builder, const std::string& module) {
@@ -54,13 +70,24 @@ Matrix load_router(ModelBuilder& builder, const std::string& module) {
 class MlpLayer : public Layer {
  public:
   MlpLayer(ModelBuilder& builder, const std::string& module, Norm norm)
-      : norm_(norm), network_(load_network(builder, module, builder.config().mlp_width)) {}
+      : group_(builder.shard().tensor),
+        norm_(norm),
+        network_(load_network(builder, module, builder.config().mlp_width)) {}
 
   void forward(const Pass& pass, Tensor x) const override {
-    pass.backend.mlp({.x = x, .norm = norm_, .gate_up = &network_.gate_up, .down = &network_.down});
+    Backend& backend = pass.backend;
+    if (group_.size == 1) return backend.mlp({x, norm_, &network_.gate_up, &network_.down});
+    auto scope = backend.scratch().scope();
+    const Projection inner{.weight = &network_.gate_up,
+                           .out = scope.take(x.rows, network_.down.shape.cols)};
+    const Tensor part = scope.take(x.rows, x.cols);
+    backend.norm_linear({x, norm_, {&inner, 1}});
+    backend.linear({.x = inner.out, .projection = {.weight = &network_.down, .out = part}});
+    backend.all_reduce({group_, part, x, true});
   }
 
  private:
+  Group group_;
   Norm norm_;
   Networks network_;
 };
@@ -68,28 +95,45 @@ class MlpLayer : public Layer {
 class MoeLayer : public Layer {
  public:
   MoeLayer(ModelBuilder& builder, const std::string& module, Norm norm)
-      : norm_(norm),
+      : group_(builder.shard().tensor),
+        norm_(norm),
         routing_(builder.config().routing),
-        router_(load_router(builder, module)),
-        routed_(load_experts(builder, module + ".experts")) {
-    if (routing_.shared) {
-      shared_ =
-          load_network(builder, module + ".shared_expert", builder.config().shared_expert_width);
-    }
+        router_(load_router(builder, module)) {
+    const std::vector<NetworkRows> all = find_experts(builder, module + ".experts");
+    const auto [experts, width] =
+        builder.shard().experts(routing_.experts, all[0].width(), all[0].granule());
+    routed_ = load_networks(builder, std::span(all).subspan(experts.first, experts.count), width,
+                            static_cast<double>(routing_.top_k) / routing_.experts);
+    routed_.first = experts.first;
+    if (routing_.shared) load_shared(builder, module, experts.count == routing_.experts);
   }
 
   void forward(const Pass& pass, Tensor x) const override {
     auto scope = pass.backend.scratch().scope();
+    const Tensor part = group_.size > 1 ? scope.take(x.rows, x.cols) : Tensor();
     pass.backend.moe({.x = x,
                       .norm = norm_,
                       .router = &router_,
                       .routing = routing_,
                       .routed = routed_.bank(),
                       .shared = routing_.shared ? shared_.bank() : ExpertBank{},
-                      .ids = scope.take(x.rows, routing_.top_k, DType::kI32)});
+                      .ids = scope.take(x.rows, routing_.top_k, DType::kI32),
+                      .part = part});
+    if (group_.size > 1) pass.backend.all_reduce({group_, part, x, true});
   }
 
  private:
+  // It is split like the routed ones if it can be, so that they still run together.
+  void load_shared(ModelBuilder& builder, const std::string& module, bool splits) {
+    const NetworkRows rows =
+        NetworkRows::find(builder, module + ".shared_expert", builder.config().shared_expert_width);
+    const std::optional<Range> own =
+        splits ? builder.shard().cut(rows.width(), rows.granule()) : std::nullopt;
+    shared_ = load_networks(builder, {&rows, 1}, own.value_or(Range{0, rows.width()}));
+    if (!own) routing_.shared_share = 1.0F / static_cast<float>(group_.size);
+  }
+
+  Group group_;
   Norm norm_;
   Routing routing_;
   Matrix router_;
@@ -100,9 +144,11 @@ class MoeLayer : public Layer {
 }  // namespace
 
 Networks load_network(ModelBuilder& builder, const std::string& module, int width) {
-  NetworkRows rows;
-  rows.add(builder, module, width);
-  return load_networks(builder, rows, 1);
+  const NetworkRows rows = NetworkRows::find(builder, module, width);
+  if (const std::optional<Range> own = builder.shard().cut(width, rows.granule()))
+    return load_networks(builder, {&rows, 1}, *own);
+  throw ConfigError(str("Its MLPs of {}, in blocks of {}, do not split among {} ranks.", width,
+                        rows.granule(), builder.shard().tensor.size));
 }
 
 std::unique_ptr<Layer> make_mlp(ModelBuilder& builder, const std::string& module, Norm norm) {

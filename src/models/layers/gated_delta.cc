@@ -1,4 +1,7 @@
 // x += out_proj · gated_delta(in_proj · norm(x))
+#include <algorithm>
+#include <iterator>
+
 #include "models/layers/layer.h"
 #include "models/layers/projections.h"
 
@@ -8,21 +11,54 @@ namespace {
 // qkv, z, b and a.
 using Sources = std::array<ProjectionSource, 4>;
 
+// A rank's heads.
+struct Share {
+  GatedDeltaShape whole;
+  Range key_heads;
+  Range value_heads;
+
+  explicit Share(const ModelBuilder& builder)
+      : whole(builder.config().gated_delta),
+        key_heads(builder.shard().equal(whole.key_heads, "key heads of Gated DeltaNet")),
+        value_heads(key_heads.times(whole.value_heads / whole.key_heads)) {}
+
+  GatedDeltaShape shape() const {
+    GatedDeltaShape own = whole;
+    own.key_heads = key_heads.count;
+    own.value_heads = value_heads.count;
+    return own;
+  }
+  Range values() const { return value_heads.times(whole.value_dim); }
+
+  // Those of q, k and v.
+  std::vector<Range> channels() const {
+    if (key_heads.count == whole.key_heads) return {{0, whole.channels()}};
+    const int keys = whole.key_heads * whole.key_dim;
+    const Range q = key_heads.times(whole.key_dim);
+    return {q, {keys + q.first, q.count}, {2 * keys + values().first, values().count}};
+  }
+};
+
 // b and a have only a row for each head, so quantising them at load would save nothing.
-Sources separate_sources(ModelBuilder& builder, const std::string& module) {
-  const GatedDeltaShape& shape = builder.config().gated_delta;
-  const auto source = [&](const char* name, int rows, Precision precision) {
-    return ProjectionSource{{builder.reader(module + name, rows, precision)}};
+Sources separate_sources(ModelBuilder& builder, const std::string& module, const Share& share) {
+  const GatedDeltaShape& shape = share.whole;
+  const auto source = [&](const char* name, int rows, Precision precision,
+                          const std::vector<Range>& ranges) {
+    const WeightRows all = builder.reader(module + name, rows, precision);
+    ProjectionSource own;
+    for (const auto [first, count] : ranges) own.parts.push_back(all.slice(first, count));
+    return own;
   };
-  return {source(".in_proj_qkv", shape.channels(), Precision::kAny),
-          source(".in_proj_z", shape.value_heads * shape.value_dim, Precision::kAny),
-          source(".in_proj_b", shape.value_heads, Precision::kAsStored),
-          source(".in_proj_a", shape.value_heads, Precision::kAsStored)};
+  return {
+      source(".in_proj_qkv", shape.channels(), Precision::kAny, share.channels()),
+      source(".in_proj_z", shape.value_heads * shape.value_dim, Precision::kAny, {share.values()}),
+      source(".in_proj_b", shape.value_heads, Precision::kAsStored, {share.value_heads}),
+      source(".in_proj_a", shape.value_heads, Precision::kAsStored, {share.value_heads})};
 }
 
 // Qwen3-Next stores q, k, v, z for one key head after another, and b, a likewise.
-Sources interleaved_sources(ModelBuilder& builder, const std::string& module) {
-  const GatedDeltaShape& shape = builder.config().gated_delta;
+Sources interleaved_sources(ModelBuilder& builder, const std::string& module, const Share& share) {
+  const GatedDeltaShape& shape = share.whole;
   const int ratio = shape.value_heads / shape.key_heads;
   const int keys = shape.key_dim;
   const int values = ratio * shape.value_dim;
@@ -33,7 +69,7 @@ Sources interleaved_sources(ModelBuilder& builder, const std::string& module) {
 
   const auto gather = [&](const WeightRows& from, int first, int count, ProjectionSource& to) {
     const int group_rows = from.shape.rows / shape.key_heads;
-    for (int head = 0; head < shape.key_heads; ++head) {
+    for (int head = share.key_heads.first; head < share.key_heads.end(); ++head) {
       to.parts.push_back(from.slice(head * group_rows + first, count));
     }
   };
@@ -48,19 +84,35 @@ Sources interleaved_sources(ModelBuilder& builder, const std::string& module) {
   return sources;
 }
 
+const float* load_convolution(ModelBuilder& builder, const std::string& tensor,
+                              const Share& share) {
+  const std::vector<float> all =
+      builder.source().values(tensor, {share.whole.channels(), 1, kConvTaps}, {-0.9F, 0.9F});
+  std::vector<float> own;
+  for (const Range& channels : share.channels())
+    std::ranges::copy(channels.times(kConvTaps).of(all), std::back_inserter(own));
+  return builder.floats(own);
+}
+
+const float* load_by_head(ModelBuilder& builder, const std::string& tensor, const Share& share,
+                          DummyRange range) {
+  return builder.floats(
+      share.value_heads.of(builder.source().values(tensor, {share.whole.value_heads}, range)));
+}
+
 class GatedDeltaLayer : public Layer {
  public:
   // The dummy ranges give heads whose memories last from a token to a few thousand.
-  GatedDeltaLayer(ModelBuilder& builder, const std::string& module, Norm norm)
-      : shape_(builder.config().gated_delta),
+  GatedDeltaLayer(ModelBuilder& builder, const std::string& module, Norm norm, const Share& share)
+      : shape_(share.shape()),
         input_(builder, norm,
-               builder.config().family.interleaved ? interleaved_sources(builder, module)
-                                                   : separate_sources(builder, module)),
-        output_(builder, module + ".out_proj", shape_.value_heads * shape_.value_dim, false),
-        conv_weight_(builder.floats(module + ".conv1d.weight", {shape_.channels(), 1, kConvTaps},
-                                    {-0.9F, 0.9F})),
-        a_log_(builder.floats(module + ".A_log", {shape_.value_heads}, {-3, 1})),
-        dt_bias_(builder.floats(module + ".dt_bias", {shape_.value_heads}, {-5, -1})),
+               (builder.config().family.interleaved ? interleaved_sources : separate_sources)(
+                   builder, module, share)),
+        output_(builder, module + ".out_proj", share.whole.value_heads * shape_.value_dim,
+                share.values(), false),
+        conv_weight_(load_convolution(builder, module + ".conv1d.weight", share)),
+        a_log_(load_by_head(builder, module + ".A_log", share, {-3, 1})),
+        dt_bias_(load_by_head(builder, module + ".dt_bias", share, {-5, -1})),
         // The one norm of these families that is not zero-centred.
         head_norm_{builder.floats(module + ".norm.weight", {shape_.value_dim}, {0.9F, 1.1F}),
                    norm.epsilon},
@@ -103,7 +155,7 @@ class GatedDeltaLayer : public Layer {
 
 std::unique_ptr<Layer> make_gated_delta(ModelBuilder& builder, const std::string& module,
                                         Norm norm) {
-  return std::make_unique<GatedDeltaLayer>(builder, module, norm);
+  return std::make_unique<GatedDeltaLayer>(builder, module, norm, Share(builder));
 }
 
 }  // namespace plait

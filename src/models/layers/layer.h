@@ -20,10 +20,12 @@ class Layer {
 struct Networks {
   Matrix gate_up;
   Matrix down;
+  int first = 0;  // See ExpertBank.
 
-  ExpertBank bank() const { return {&gate_up, &down}; }
+  ExpertBank bank() const { return {.gate_up = &gate_up, .down = &down, .first = first}; }
 };
 
+// The rank's share of its width.
 Networks load_network(ModelBuilder& builder, const std::string& module, int width);
 
 // `module` is the name that its tensors start with, such as "model.layers.0.mlp".

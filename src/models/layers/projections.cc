@@ -7,7 +7,7 @@
 namespace plait {
 namespace {
 
-struct Group {
+struct Stacked {
   ProjectionSource merged;
   int rows = 0;
 
@@ -34,19 +34,25 @@ struct Group {
 
 }  // namespace
 
+ProjectionSource ProjectionSource::of(ModelBuilder& builder, const std::string& module, int rows,
+                                      int cols, Range own, bool bias) {
+  return {{builder.linear(module, rows, cols).slice(own.first, own.count)},
+          own.of(builder.bias(module, rows, bias))};
+}
+
 InputProjection::InputProjection(ModelBuilder& builder, Norm norm,
                                  std::span<const ProjectionSource> sources)
     : norm_(norm) {
   PLAIT_CHECK(sources.size() <= kMaxOutputs);
-  std::vector<Group> groups;
+  std::vector<Stacked> groups;
   for (const ProjectionSource& source : sources) {
-    auto group = std::ranges::find_if(groups, [&](const Group& g) { return g.accepts(source); });
+    auto group = std::ranges::find_if(groups, [&](const Stacked& g) { return g.accepts(source); });
     if (group == groups.end()) group = groups.emplace(group);
     const int first = group->rows;
     group->add(source);
     places_.push_back({static_cast<size_t>(group - groups.begin()), first, group->rows - first});
   }
-  for (const Group& group : groups) {
+  for (const Stacked& group : groups) {
     matrices_.push_back({builder.matrix(group.merged.parts), builder.floats(group.merged.bias)});
   }
 }
@@ -74,16 +80,19 @@ std::array<Tensor, InputProjection::kMaxOutputs> InputProjection::apply(
 }
 
 OutputProjection::OutputProjection(ModelBuilder& builder, const std::string& module, int cols,
-                                   bool bias)
-    : weight_(builder.matrix(std::array{builder.writer(module, cols)}, {.adds_to_residual = true})),
-      bias_(builder.floats(builder.bias(module, builder.config().hidden, bias))) {}
-
-void OutputProjection::add(Backend& backend, Tensor x, Tensor residual) const {
-  backend.linear({.x = x, .projection = {&weight_, bias_, residual}, .accumulate = true});
+                                   Range own, bool bias)
+    : group_(builder.shard().tensor),
+      weight_(builder.matrix(std::array{builder.writer(module, cols).columns(own.first, own.count)},
+                             {.adds_to_residual = true})),
+      bias_(builder.floats(builder.bias(module, builder.config().hidden, bias && own.first == 0))) {
 }
 
-void OutputProjection::write(Backend& backend, Tensor x, Tensor out) const {
-  backend.linear({.x = x, .projection = {&weight_, bias_, out}});
+void OutputProjection::apply(Backend& backend, Tensor x, Tensor out, bool accumulate) const {
+  if (group_.size == 1) return backend.linear({x, {&weight_, bias_, out}, accumulate});
+  auto scope = backend.scratch().scope();
+  const Tensor part = scope.take(out.rows, out.cols);
+  backend.linear({x, {&weight_, bias_, part}});
+  backend.all_reduce({group_, part, out, accumulate});
 }
 
 }  // namespace plait

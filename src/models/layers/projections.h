@@ -16,6 +16,10 @@ namespace plait {
 struct ProjectionSource {
   std::vector<WeightRows> parts;  // Of one format.
   std::vector<float> bias;        // Or empty.
+
+  // The outputs `own` of a module [rows, cols].
+  static ProjectionSource of(ModelBuilder& builder, const std::string& module, int rows, int cols,
+                             Range own, bool bias);
 };
 
 // A norm and several products of its result, as one op over as few matrices as the formats allow.
@@ -49,17 +53,21 @@ class InputProjection {
   std::vector<Place> places_;
 };
 
-// residual += W·x + bias
+// residual += W·x + bias, where x is spread over the ranks, each with the columns `own`.
 class OutputProjection {
  public:
-  OutputProjection(ModelBuilder& builder, const std::string& module, int cols, bool bias);
+  OutputProjection(ModelBuilder& builder, const std::string& module, int cols, Range own,
+                   bool bias);
 
   int cols() const { return weight_.shape.cols; }
-  void add(Backend& backend, Tensor x, Tensor residual) const;
+  void add(Backend& backend, Tensor x, Tensor residual) const { apply(backend, x, residual, true); }
   // Without the residual.
-  void write(Backend& backend, Tensor x, Tensor out) const;
+  void write(Backend& backend, Tensor x, Tensor out) const { apply(backend, x, out, false); }
 
  private:
+  void apply(Backend& backend, Tensor x, Tensor out, bool accumulate) const;
+
+  Group group_;
   Matrix weight_;
   const float* bias_;
 };

@@ -183,6 +183,7 @@ http::Response messages(const ServedModel& model, const http::Request& request) 
   const bool omits = omits_thinking(fields);
   const bool stream = fields.boolean("stream").value_or(false);
   auto writer = std::make_unique<MessageWriter>(model, read_label(fields, request), omits);
+  generation.label = read_given_label(fields, request);
   fields.log_unread();
   return start_reply(model, request, std::move(generation), stream, std::move(writer));
 }

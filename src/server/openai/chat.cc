@@ -119,6 +119,7 @@ http::Response chat_completions(const ServedModel& model, const http::Request& r
                                              conversation.tool_choice.mode == ToolChoice::kNamed);
   prepare_answer(model, std::move(conversation), generation);
   truncate_prompts(fields, model, generation);
+  generation.label = read_given_label(fields, request);
   fields.log_unread();
   return start_reply(model, request, std::move(generation), options.stream, std::move(writer));
 }

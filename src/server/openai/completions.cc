@@ -90,6 +90,7 @@ http::Response completions(const ServedModel& model, const http::Request& reques
     echoes[i] = prompt.is_string() && !truncated ? prompt.get<std::string>()
                                                  : model.tokenizer->decode(generation.prompts[i]);
   }
+  generation.label = read_given_label(fields, request);
   fields.log_unread();
   auto writer = std::make_unique<CompletionWriter>(model, options, generation, std::move(echoes));
   return start_reply(model, request, std::move(generation), options.stream, std::move(writer));

@@ -51,6 +51,7 @@ http::Response start(const ServedModel& model, const http::Request& request, Fie
                    {"created", std::time(nullptr)},
                    {"model", model.names.front()}};
   fields.find("user");
+  generation.label = read_given_label(fields, request);
   fields.log_unread();
   return start_reply(model, request, std::move(generation), false,
                      std::make_unique<ResultWriter>(std::move(envelope), std::move(describe)));

@@ -240,6 +240,7 @@ http::Response responses(const ServedModel& model, const http::Request& request)
   const bool stream = fields.boolean("stream").value_or(false);
   auto writer = std::make_unique<ResponseWriter>(model, read_label(fields, request),
                                                  echo_of(body, generation), std::move(tools));
+  generation.label = read_given_label(fields, request);
   fields.log_unread();
   return start_reply(model, request, std::move(generation), stream, std::move(writer));
 }

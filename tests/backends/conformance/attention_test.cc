@@ -17,7 +17,29 @@ struct Setup {
   int judge_every = 5;
   bool scales = false;                // Of an FP8 cache.
   std::optional<AttentionMask> mask;  // Then prompts only store, and their outputs are zeros.
+  Deal deal;                          // With several parts, each attends in turn.
 };
+
+constexpr StateId kFirstPart = 3;
+
+void attend_by_parts(Backend& backend, const Stage& stage, Deal deal, AttentionArgs args) {
+  const Tensor out = args.out;
+  const int heads = args.shape.heads;
+  auto scope = backend.scratch().scope();
+  const auto take = [&](int cols, DType dtype) {
+    return Stack::of_columns(scope.take(args.k.rows, deal.parts() * cols, dtype), deal.parts(),
+                             cols);
+  };
+  const Stack parts = take(heads * args.shape.head_dim, DType::kBF16);
+  const Stack masses = take(heads, DType::kF32);
+  for (; deal.part < deal.parts(); ++deal.part) {
+    args.cache = stage.layout().paged(kFirstPart + deal.part);
+    args.out = parts[deal.part];
+    backend.partial_attention({args, deal, masses[deal.part]});
+  }
+  if (!out.empty())
+    backend.merge_stack({parts, masses, args.shape.gated ? args.q : Tensor(), false, out});
+}
 
 Mixer::Call load(Rig& rig, const Setup& setup) {
   const int dim = setup.shape.head_dim;
@@ -40,7 +62,7 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
     for (size_t i = 0; i < scales.size(); ++i) scales[i] = kScales[(i + dim / 64) % kScales.size()];
     fixed.cache_scales = rig.constant(scales);
   }
-  return [&rig, fixed, mask = setup.mask](const Mixer::Step& step) {
+  return [&rig, fixed, mask = setup.mask, deal = setup.deal](const Mixer::Step& step) {
     const int kv_cols = fixed.shape.kv_heads * fixed.shape.head_dim;
     const int q_cols = step.x.cols - 2 * kv_cols;
     AttentionArgs args = fixed;
@@ -58,7 +80,8 @@ Mixer::Call load(Rig& rig, const Setup& setup) {
       }
     }
     if (rig.backend().name() != "reference") {
-      rig.backend().attention(args);
+      deal.parts() > 1 ? attend_by_parts(rig.backend(), step.stage, deal, args)
+                       : rig.backend().attention(args);
     } else if (!rig.backend().scratch().measuring()) {
       reference::attention_for_rows(args, step.wanted_rows);
     }
@@ -70,16 +93,19 @@ Case attention(const char* name, const Setup& setup, const Scenario& scenario = 
             const auto [heads, kv_heads, dim, gated, dtype] = setup.shape;
             const bool exact_keys = !setup.norms && setup.rope_pairs == 0;
             const StateDecl other{.unit_bytes = 12};
-            check_mixer(
-                rig,
-                {.decls = {other, setup.shape.cache(), other},
-                 .own = {1},
-                 .input_cols = (heads * (gated ? 2 : 1) + 2 * kv_heads) * dim,
-                 .output_cols = heads * dim,
-                 .tolerance = dtype == DType::kBF16 || exact_keys ? kAttention : kFp8Attention,
-                 .judge_every = setup.judge_every,
-                 .load = [&](Rig& on) { return load(on, setup); }},
-                scenario);
+            Mixer mixer{
+                .decls = {other, setup.shape.cache(), other},
+                .own = {1},
+                .input_cols = (heads * (gated ? 2 : 1) + 2 * kv_heads) * dim,
+                .output_cols = heads * dim,
+                .tolerance = dtype == DType::kBF16 || exact_keys ? kAttention : kFp8Attention,
+                .judge_every = setup.judge_every,
+                .load = [&](Rig& on) { return load(on, setup); }};
+            for (int part = 0; setup.deal.parts() > 1 && part < setup.deal.parts(); ++part) {
+              mixer.decls.push_back(setup.shape.cache(setup.deal));
+              mixer.own.push_back(kFirstPart + part);
+            }
+            check_mixer(rig, mixer, scenario);
           }};
 }
 
@@ -103,6 +129,20 @@ Scenario drafting(bool whole_blocks) {
 }
 
 const Case kCases[] = {
+    attention("dealt2_dim256_gated", {.shape = {5, 1, 256, true}, .rope_pairs = 32, .deal = {1}}),
+    attention(
+        "dealt4_runs_of_8_fp8",
+        {.shape = {3, 1, 128, false, kFp8}, .rope_pairs = 64, .scales = true, .deal = {2, 3}}),
+    attention("dealt2_drafts_window",
+              {.shape = {2, 1, 64},
+               .rope_pairs = 32,
+               .mask = AttentionMask{.first = 1, .window = 70},
+               .deal = {1}},
+              drafting(false)),
+    attention("dealt2_crowd", {.shape = {2, 1, 64}, .rope_pairs = 16, .deal = {1}}, crowd()),
+    attention("large_dealt2_context_33000",
+              {.shape = {8, 1, 256, true}, .rope_pairs = 32, .judge_every = 1499, .deal = {1}},
+              long_context(33000)),
     attention("drafts_3", {.shape = {8, 2, 256, true}, .rope_pairs = 32}, speculating(3)),
     attention("fp8_drafts_7", {.shape = {4, 2, 64, false, kFp8}, .rope_pairs = 32, .scales = true},
               speculating(7)),

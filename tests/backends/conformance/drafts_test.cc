@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "backends/conformance/harness/mixer.h"
+#include "backends/conformance/harness/rowwise.h"
 #include "backends/conformance/harness/suite.h"
 #include "backends/conformance/harness/tolerances.h"
 
@@ -89,10 +90,11 @@ void look_up_and_accept(Rig& rig) {
 
 Batch draft_batch(Rig& rig, const Batch& step, BeginDraftsArgs how) {
   how.step = step;
-  how.batch = {.shape = BeginDraftsArgs::shape_of(step.shape, how.kind),
-               .rows = rig.array<RowInfo>(step.shape.rows),
-               .seqs = rig.array<SeqInfo>(step.shape.seqs),
-               .sample_rows = rig.array<int32_t>(step.shape.rows),
+  const StepShape shape = BeginDraftsArgs::shape_of(step.shape, how.kind, how.block);
+  how.batch = {.shape = shape,
+               .rows = rig.array<RowInfo>(shape.rows),
+               .seqs = rig.array<SeqInfo>(shape.seqs),
+               .sample_rows = rig.array<int32_t>(shape.rows),
                .slots = step.slots};
   rig.run([&] { rig.backend().begin_drafts(how); });
   return how.batch;
@@ -117,6 +119,19 @@ void begin_drafts(Rig& rig) {
   EXPECT_EQ(rows_of({.offset = 1}), (Rows{{0, 3, 30}, kNone, kNone, kNone}));
   EXPECT_EQ(rows_of({.kind = BeginDraftsArgs::kBlock, .mask_token = 77}),
             (Rows{{0, 2, 3}, {0, 3, 77}, {0, 4, 77}, kNone, {2, 3, 9}, {2, 4, 77}, kNone}));
+  // A block may be shorter than a sequence's drafts, or longer.
+  EXPECT_EQ(rows_of({.kind = BeginDraftsArgs::kBlock, .mask_token = 77, .block = 2}),
+            (Rows{{0, 2, 3}, {0, 3, 77}, kNone, kNone, {2, 3, 9}, {2, 4, 77}, kNone, kNone}));
+  const Batch block =
+      draft_batch(rig, stage.batch(), {.kind = BeginDraftsArgs::kBlock, .block = 5});
+  Rows seqs;
+  for (const SeqInfo& seq : read(rig, block.seqs, 4))
+    seqs.push_back({seq.slot, seq.first_row, seq.rows});
+  EXPECT_EQ(seqs, (Rows{{0, 0, 5}, {kPaddingSlot, 5, 1}, {2, 10, 5}, {kPaddingSlot, 15, 1}}));
+  const auto rows = read(rig, block.rows, 20);
+  EXPECT_EQ(rows[14].position, 7);
+  EXPECT_EQ(rows[14].seq, 2);
+  EXPECT_EQ(rows[19].slot, kPaddingSlot);
 }
 
 Case shift_rows(const char* name, int drafts, const Scenario& scenario) {
@@ -184,7 +199,23 @@ void block_ops(Rig& rig) {
   expect_same_bits(got[2], want[2], "The selected drafts");
 }
 
+Case add_logits(const char* name, int vocabulary, int max_rows) {
+  const auto body = [=](Rig& rig) {
+    const auto load = [](Rig& on) -> RowwiseOp::Calls {
+      return {[&on](std::span<const Tensor> t) { on.backend().add_logits({t[0], t[1]}); }};
+    };
+    const Grid x = random_grid(1, DType::kF32, 3, vocabulary);
+    const Grid out = random_grid(2, DType::kF32, 3, vocabulary);
+    const Grid sum = check_rowwise(rig, {{{"x", x}, {"out", out, Tolerance{}}}, load, max_rows})[1];
+    const int last = vocabulary - 1;
+    EXPECT_EQ(sum.at(2, last), static_cast<float>(x.at(2, last) + out.at(2, last)));
+  };
+  return {"add_logits", name, body};
+}
+
 const Case kCases[] = {
+    add_logits("vocabulary1003", 1003, 300),
+    add_logits("large_vocabulary129280", 129280, 17),
     {"drafts", "look_up_and_accept", look_up_and_accept, Case::kKnownAnswer},
     {"drafts", "batches", begin_drafts, Case::kKnownAnswer},
     {"drafts", "block_ops", block_ops},

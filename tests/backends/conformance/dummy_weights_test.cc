@@ -52,7 +52,7 @@ Case dummy(const std::string& name, const Format& format,
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const Format& format : {kBF16, kFP8, kFP8A16, kFP8Row, kInt8, kInt8StaticZero, kInt4G32,
-                               kInt4G128Zeros, kInt4Row, kNVFP4, kMXFP4}) {
+                               kInt4G128Zeros, kInt4Row, kNVFP4, kMXFP4, kE5M2}) {
     cases.push_back(dummy(format.name, format, columns));
     cases.push_back(dummy(format.named("experts"), format, through_experts));
   }

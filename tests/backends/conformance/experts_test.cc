@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "backends/conformance/harness/rowwise.h"
 #include "backends/conformance/harness/suite.h"
@@ -102,8 +103,11 @@ struct Layer {
   ExpertActivation activation = ExpertActivation::kSiLU;
   bool biases = false;
   bool weight_on_input = false;  // Not for moe.
+  ExpertRange held;              // If any, a rank has only these, and gives its part of the sum.
 
-  Routing routing() const { return {experts, top_k, renormalize, shared.inner > 0}; }
+  Routing routing() const {
+    return {experts, top_k, renormalize, shared.inner > 0, held.count > 0 ? 0.5F : 1};
+  }
   int distinct_rows() const { return width > 1024 ? 16 : 37; }
 
   MatrixShape gate_up(const Bank& bank, int count) const {
@@ -123,6 +127,12 @@ struct Layer {
     return {rig.load(Weights::random(seed, first, bank.format.stored).source()),
             rig.load(Weights::random(seed + 1, down(bank, count), bank.format.stored).source()),
             activation, bias(first.rows), bias(width)};
+  }
+
+  ExpertBank load_routed(Rig& rig) const {
+    ExpertBank bank = load(rig, 10, routed, held.count > 0 ? held.count : experts);
+    bank.first = held.first;
+    return bank;
   }
 
   const Matrix* load_router(Rig& rig) const {
@@ -171,23 +181,23 @@ Grid random_ids(int rows, const Layer& layer) {
 }
 
 Case experts(const std::string& name, const Layer& layer) {
-  return {
-      "experts", name, [=](Rig& rig) {
-        const int rows = layer.distinct_rows();
-        Grid weights = random_grid(2, DType::kF32, rows, layer.routing().slots(), 0.5F);
-        const auto load = [&](Rig& on) -> RowwiseOp::Calls {
-          return {[&on, &layer, routed = layer.load(on, 10, layer.routed, layer.experts),
-                   shared = layer.load(on, 20, layer.shared, 1)](Tensors t) {
-            on.backend().experts({t[0], t[1], t[2], routed, shared, t[3], layer.weight_on_input});
+  return {"experts", name, [=](Rig& rig) {
+            const int rows = layer.distinct_rows();
+            Grid weights = random_grid(2, DType::kF32, rows, layer.routing().slots(), 0.5F);
+            const auto load = [&](Rig& on) -> RowwiseOp::Calls {
+              return {[&on, &layer, routed = layer.load_routed(on),
+                       shared = layer.load(on, 20, layer.shared, 1)](Tensors t) {
+                on.backend().experts({t[0], t[1], t[2], routed, shared, t[3], layer.weight_on_input,
+                                      layer.held.count == 0});
+              }};
+            };
+            check_rowwise(rig, {{{"x", random_activations(1, rows, layer.width)},
+                                 {"ids", random_ids(rows, layer)},
+                                 {"weights", weights},
+                                 {"residual", random_grid(3, DType::kBF16, rows, layer.width, 0.5F),
+                                  layer.tolerance(rig, false)}},
+                                load});
           }};
-        };
-        check_rowwise(rig, {{{"x", random_activations(1, rows, layer.width)},
-                             {"ids", random_ids(rows, layer)},
-                             {"weights", weights},
-                             {"residual", random_grid(3, DType::kBF16, rows, layer.width, 0.5F),
-                              layer.tolerance(rig, false)}},
-                            load});
-      }};
 }
 
 Case moe(const std::string& name, const Layer& layer) {
@@ -196,25 +206,31 @@ Case moe(const std::string& name, const Layer& layer) {
               const MoeArgs fixed{.norm = {on.constant(random_floats(9, layer.width, 1, 2)), 0.01F},
                                   .router = layer.load_router(on),
                                   .routing = layer.routing(),
-                                  .routed = layer.load(on, 10, layer.routed, layer.experts),
+                                  .routed = layer.load_routed(on),
                                   .shared = layer.load(on, 20, layer.shared, 1)};
               const auto call = [&on, fixed](Tensors t, bool fused) {
                 MoeArgs args = fixed;
                 args.x = t[0];
                 args.ids = t[1];
+                if (t.size() > 2) args.part = t[2];
                 fused ? on.backend().moe(args) : on.backend().Backend::moe(args);
               };
               return {[call](Tensors t) { call(t, true); }, [call](Tensors t) { call(t, false); }};
             };
             // Experts with nearly equal logits may swap slots, so the ids are judged through x.
             const int rows = layer.distinct_rows();
-            check_rowwise(
-                rig, {{{"x", random_activations(1, rows, layer.width), layer.tolerance(rig, true)},
-                       {.name = "ids",
-                        .values = Grid(DType::kI32, rows, layer.top_k),
-                        .tolerance = Tolerance{},
-                        .judged = false}},
-                      load});
+            RowwiseOp op{
+                {{"x", random_activations(1, rows, layer.width), layer.tolerance(rig, true)},
+                 {.name = "ids",
+                  .values = Grid(DType::kI32, rows, layer.top_k),
+                  .tolerance = Tolerance{},
+                  .judged = false}},
+                load};
+            if (layer.held.count > 0) {
+              op.operands.push_back({"part", Grid(DType::kBF16, rows, layer.width),
+                                     std::exchange(op.operands[0].tolerance, std::nullopt)});
+            }
+            check_rowwise(rig, op);
           }};
 }
 
@@ -288,6 +304,15 @@ std::vector<Case> format_cases() {
                                  {kNVFP4, kFP8RowStatic},
                                  {kMXFP4, kInt4G128}}) {
     add_both(cases, f.named("with_shared_") + other.name, {160, 6, 2, {f, 64}, {other, 160}});
+  }
+  for (const Format& f : {kBF16, kFP8, kInt8, kInt4G128}) {
+    add_both(cases, f.named("held_by_a_rank"),
+             {.width = 256,
+              .experts = 12,
+              .top_k = 3,
+              .routed = {f, 128},
+              .shared = {f, 128},
+              .held = {4, 5}});
   }
   add_both(cases, kInt8.named("unshared"), {128, 8, 2, {kInt8, 64}, {}, false});
   for (const Format& f : {kBF16, kFP8, kInt8, kMXFP4}) add_variants(cases, f);

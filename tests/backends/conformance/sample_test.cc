@@ -62,12 +62,16 @@ Grid draw(Rig& rig, const Grid& logits, std::span<const Request> requests, Kind 
   const Grid drawn = tokens.read("tokens");
   Grid result(DType::kI32, count, 1);
   Grid history = random_grid(0, DType::kI32, 2 * count, kMaxTokens, 0);
+  const Grid written = rig.download(stage.slots().tokens, DType::kI32, 2 * count, kMaxTokens);
   for (int i = 0; i < count; ++i) {
-    result.set(i, 0, drawn.at(0, i));
-    history.set(slot(i), requests[i].position, drawn.at(0, i));
+    const double token = written.at(slot(i), requests[i].position);
+    bool sound = true;
+    for (int col = 0; col < logits.cols(); ++col) sound &= logits.at(i, col) < kInfinity;
+    EXPECT_EQ(drawn.at(0, i), sound ? token : kUnsoundDraw) << "Row " << i;
+    result.set(i, 0, token);
+    history.set(slot(i), requests[i].position, token);
   }
-  expect_same_bits(rig.download(stage.slots().tokens, DType::kI32, 2 * count, kMaxTokens), history,
-                   "The token history, by slot and position");
+  expect_same_bits(written, history, "The token history, by slot and position");
   for (int i = count; i < count + padding; ++i)
     EXPECT_EQ(drawn.at(0, i), -1) << "A padding row drew.";
   return result;
@@ -175,6 +179,20 @@ void always_in_range(Rig& rig) {
   }
 }
 
+// Even rows have one unsound logit, each in another place. `draw` checks what is reported.
+void reports_one_unsound_logit(Rig& rig) {
+  constexpr int kVocabulary = 70001;
+  constexpr int kRows = 2 * std::size(kSettings);
+  Grid logits = random_grid(1, DType::kF32, kRows, kVocabulary);
+  std::vector<Request> requests;
+  for (int row = 0; row < kRows; ++row) {
+    requests.push_back({kSettings[row / 2]});
+    const double odd = row % 2 == 1 ? -kInfinity : row % 4 == 0 ? kNaN : kInfinity;
+    logits.set(row, row / 2 * (kVocabulary - 1) / (kRows / 2 - 1), odd);
+  }
+  draw(rig, logits, requests, Kind::kPadded);
+}
+
 const std::vector<double> kLogits{std::log(2), std::log(8), 0, std::log(5), std::log(4)};
 
 const Case kCases[] = {
@@ -200,6 +218,7 @@ const Case kCases[] = {
     frequencies("nan_is_never_drawn", {kNaN, -5, kNaN, -5}, {.temperature = 1}, {0, 1, 0, 1}),
     frequencies("greedy_skips_nan", {kNaN, -5, kNaN, -6}, {}, {0, 1, 0, 0}),
     {"sample", "always_in_range", always_in_range, Case::kKnownAnswer},
+    {"sample", "reports_one_unsound_logit", reports_one_unsound_logit, Case::kKnownAnswer},
 };
 
 }  // namespace

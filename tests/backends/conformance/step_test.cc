@@ -1,6 +1,9 @@
 // begin_step, and the ops that move rows.
 #include <gtest/gtest.h>
 
+#include <cstring>
+#include <utility>
+
 #include "backends/conformance/harness/compare.h"
 #include "backends/conformance/harness/stage.h"
 #include "backends/conformance/harness/suite.h"
@@ -36,7 +39,7 @@ std::vector<Grid> run_steps(Rig& rig, int seqs) {
     // Without the padding of its type.
     Grid seqs = rig.download(batch.seqs, DType::kI32, batch.shape.seqs + 1, sizeof(SeqInfo) / 4);
     for (int row = 0; row < seqs.rows(); ++row) {
-      for (int col = offsetof(SeqInfo, recalled) / 4 + 1; col < seqs.cols(); ++col)
+      for (int col = offsetof(SeqInfo, since) / 4 + 1; col < seqs.cols(); ++col)
         seqs.set(row, col, 0);
     }
     tables.push_back(seqs);
@@ -126,7 +129,74 @@ void gather_rows(Rig& rig) {
   }
 }
 
+// Each prompt has three runs, the first of which goes on from an earlier step.
+Case narrow_step(const char* name, int generating, int prompts) {
+  const auto body = [=](Rig& rig) {
+    Stage stage(rig, {.slots = generating + prompts, .max_tokens = 800});
+    StepWriter& writer = stage.writer();
+    std::vector<std::vector<int32_t>> tokens;
+    for (int slot = 0; slot < generating + prompts; ++slot) {
+      writer.patch(SlotTable::kTokens, slot, 0,
+                   tokens.emplace_back(random_tokens(slot, 800, 9999)));
+      writer.add_prompt(slot, 0, 1 + slot % 64, false);
+    }
+    stage.run_step([] {});
+
+    std::vector<SeqInfo> seqs;
+    int rows = 0;
+    const auto add = [&](SeqInfo seq) {
+      seq.first_row = std::exchange(rows, rows + seq.rows);
+      seqs.push_back(seq);
+    };
+    for (int slot = 0; slot < generating; ++slot) {
+      writer.add_verifying(slot, slot % 3);
+      add({.slot = slot, .start = 1 + slot % 64, .rows = 1 + slot % 3, .drafts = slot % 3});
+    }
+    for (int slot = generating; slot < generating + prompts; ++slot) {
+      const int last_rows = slot == generating ? 600 : 1 + slot % 9;
+      writer.add_prompt(slot, 64, 37 + last_rows, true);
+      add({.slot = slot, .start = 64, .rows = 1, .since = slot % 60});
+      add({.slot = slot, .start = 67, .rows = 33, .since = 67});
+      add({.slot = slot, .start = 101, .rows = last_rows, .since = 101});
+    }
+    const auto count = static_cast<int>(seqs.size());
+    Batch narrowed{.shape = writer.shape(),
+                   .prompts = std::span(seqs).subspan(generating),
+                   .rows = rig.array<RowInfo>(rows + 1),
+                   .seqs = rig.array<SeqInfo>(count + 1),
+                   .slots = stage.slots()};
+    narrowed.shape.rows = rows;
+    narrowed.shape.seqs = count;
+    narrowed.shape.samples = 0;
+    stage.run_step([&] { rig.backend().narrow_step({&stage.batch(), &narrowed}); });
+
+    // Each table's last row stays poison.
+    constexpr int kSeqWords = offsetof(SeqInfo, since) / 4 + 1;
+    Grid want_rows(DType::kI32, rows + 1, 4);
+    Grid want_seqs(DType::kI32, count + 1, kSeqWords);
+    Grid got_seqs = want_seqs;
+    const Grid padded = rig.download(narrowed.seqs, DType::kI32, count + 1, sizeof(SeqInfo) / 4);
+    for (int i = 0; i <= count; ++i)
+      std::memcpy(got_seqs.row(i), padded.row(i), got_seqs.row_bytes());
+    for (int i = 0; i < count; ++i) {
+      const SeqInfo& seq = seqs[i];
+      std::memcpy(want_seqs.row(i), &seq, want_seqs.row_bytes());
+      for (int row = 0; row < seq.rows; ++row) {
+        const RowInfo info{seq.slot, seq.start + row, tokens[seq.slot][seq.start + row], i};
+        std::memcpy(want_rows.row(seq.first_row + row), &info, sizeof(info));
+      }
+    }
+    expect_same_bits(got_seqs, want_seqs, "seqs");
+    expect_same_bits(rig.download(narrowed.rows, DType::kI32, rows + 1, 4), want_rows, "rows");
+  };
+  return {"narrow_step", name, body, Case::kKnownAnswer};
+}
+
 const Case kCases[] = {
+    narrow_step("one_prompt", 0, 1),
+    narrow_step("no_runs", 3, 0),
+    narrow_step("mixed", 5, 3),
+    narrow_step("runs_450", 150, 150),
     begin_step("one_sequence", 1),
     begin_step("sequences_9", 9),
     begin_step("sequences_1100", 1100),

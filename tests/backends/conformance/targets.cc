@@ -1,4 +1,5 @@
 #include "backends/conformance/harness/suite.h"
+#include "backends/xpu/backend.h"
 
 #ifndef PLAIT_WITHOUT_CPU
 #include "backends/cpu/backend.h"
@@ -28,6 +29,19 @@ std::vector<Target> targets() {
                     .short_fp8_sums = !portable});
   }
 #endif
+  // Without matrix engines, the second would repeat the first.
+  const bool intel_gpu = !xpu::why_no_gpu();
+  for (const bool portable : {false, true}) {
+    if (portable && !intel_gpu) continue;
+    list.push_back({.name = portable ? "xpu_portable" : "xpu",
+                    .make = [portable] { return xpu::make_backend({.portable = portable}); },
+                    .unavailable_reason = xpu::unavailable_reason,
+                    .is_gpu = intel_gpu,
+                    // Four bits, context parallelism, and DeepSeek's ops.
+                    .lacks = {"int4", "fp4", "dealt", "mx_", "_streams.", "pool_groups.",
+                              "_entries.", "turn_queries.", "merge_choices.", "sparse_attention.",
+                              "ngrams.", "narrow_step."}});
+  }
   return list;
 }
 

@@ -135,6 +135,18 @@ SHAPES = {
         | drafter(stages=1, block=7, targets=[2], rank=64, count=2, chosen=1),
         plain_dtype="bfloat16",
     ),
+    # It splits over four ranks, and into two stages whose second has Engram and a drafter's tap.
+    "four-ways": Shape(
+        BASE
+        | {"vocab_size": 400, "hidden_size": 64}
+        | yarn(128, 8)
+        | attention(heads=4, groups=4, query_rank=32, output_rank=32, window=9)
+        | layers([2, 2, 1, 1], kv_sources=[0, 2], index_sources=[0, 2, 3])
+        | indexer(heads=12, top=7, candidate_layer=2, blocks=3, block_size=8)
+        | experts(count=6, chosen=2, width=128)
+        | engram(at=[1, 2])
+        | drafter(stages=1, block=3, targets=[1, 3], rank=32, count=4, chosen=2)
+    ),
     # With no layer above it, a rounding that flips in a query or an expert spoils one position.
     "one-layer": Shape(
         BASE

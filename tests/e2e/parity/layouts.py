@@ -69,6 +69,18 @@ def eight_bits(integers, scale_shape, scale_name="weight_scale", dtype=torch.flo
     return layout
 
 
+def in_e5m2(layout):
+    """An FP8 layout, with its elements rounded again to E5M2."""
+
+    def narrowed(weight):
+        tensors, expanded = layout(weight)
+        fine = tensors["weight"].float()
+        coarse = fine.to(torch.float8_e5m2)
+        return tensors | {"weight": coarse}, (expanded / fine * coarse.float()).nan_to_num()
+
+    return narrowed
+
+
 def packed_int8(weight):
     tensors, expanded = eight_bits(True, (-1, 1))(weight)
     tensors["weight_packed"] = pack(tensors.pop("weight").long() + 128, bits=8)

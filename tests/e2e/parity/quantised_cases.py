@@ -1,5 +1,6 @@
 """Every writer's layouts, and the flags that change formats."""
 
+import re
 from functools import partial
 
 import torch
@@ -282,4 +283,39 @@ CASES = {
         {wide("FP8 128x128")},
         ("--activation-dtype", "bfloat16"),
     ),
+    "quark-e5m2-channel": Quantised(
+        MOE,
+        quark_dynamic("fp8_e5m2"),
+        [Modules(ALL, layouts.in_e5m2(eight_bits(False, (-1,))))],
+        {wide("FP8 per channel in E5M2")},
+    ),
+    "e5m2-tensor": Quantised(
+        ODD,
+        {"quant_method": "fp8", "fmt": "e5m2"},
+        [Modules(ALL, layouts.in_e5m2(eight_bits(False, ())), FP8_TOKENS)],
+        {"FP8 per channel in E5M2, FP8 activations per token"},
+    ),
+    "e5m2-blocks": Quantised(
+        MOE,
+        fp8.DECLARATION | {"fmt": "e5m2"},
+        [
+            Modules(
+                WIDE, layouts.in_e5m2(layouts.fp8_blocks("weight_scale_inv")), fp8.round_activations
+            )
+        ],
+        {"FP8 128x128 in E5M2, FP8 activations in groups of 128"},
+    ),
+    "e5m2-requantised": Quantised(
+        ODD,
+        {"quant_method": "fp8", "fmt": "e5m2"},
+        [Modules(WIDE, layouts.in_e5m2(eight_bits(False, ())), INT8_TOKENS, at_load=INT8_TOKENS)],
+        {INT8_DYNAMIC},
+        ("--quantization", "int8", "--requantize"),
+    ),
 }
+
+
+def runs_on(name: str, device: str) -> bool:
+    """Only xpu multiplies E5M2, and it has no four-bit formats."""
+    lacking = {"xpu": "INT4|FP4", "reference": "^$"}.get(device, "E5M2")
+    return not any(re.search(lacking, format) for format in CASES[name].formats)

@@ -1,8 +1,8 @@
 // Shows tests/e2e/test_parity_drafters.py what a drafter computes inside a real engine.
 //
-// Reads a JSON object: folder, speculative_config, device, prompts, max_tokens, temperature, seed
-// and max_num_batched_tokens. Runs the prompts in turn, and prints for each its tokens, its
-// sampler's key, and each round's anchor position, drafts and logits.
+// Reads a JSON object: folder, speculative_config, device, prompts, max_tokens, temperature, seed,
+// max_num_batched_tokens and perhaps kv_cache_dtype. Runs the prompts in turn, and prints for each
+// its tokens, its sampler's key, and each round's anchor position, drafts and logits.
 #include <future>
 #include <iostream>
 #include <iterator>
@@ -78,6 +78,9 @@ class Probe : public ForwardingBackend {
 Json run(const Json& job) {
   Startup startup(
       {.model = job.at("folder"),
+       .state = {.cache = job.value("kv_cache_dtype", "") == "bfloat16"
+                              ? std::optional(DType::kBF16)
+                              : std::nullopt},
        .speculation = {.config = job.at("speculative_config").dump()},
        .device = job.at("device") == "cuda" ? DeviceChoice::kCuda : DeviceChoice::kCpu});
   Probe probe(startup.backend());

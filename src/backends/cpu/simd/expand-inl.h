@@ -56,6 +56,21 @@ struct E4M3Decoder {
   }
 };
 
+// Scales are powers of two, and make up for kE4M3Shortfall.
+struct E4M3TileDecoder : E4M3Decoder {
+  HWY_INLINE void begin_group(const PackedPanel& /*panel*/, const uint8_t* group, int /*n*/) {
+    scale = splat(std::bit_cast<float>(uint32_t{*group} << 23) * kE4M3Shortfall);
+  }
+
+  template <int kInput>
+  HWY_INLINE Vector weights(const uint8_t* step, int v) const {
+    return hn::Mul(E4M3Decoder::weights<kInput>(step, v), scale);
+  }
+
+  Vector scale;
+};
+static_assert(kPanelWidth == kScaleTile);
+
 struct Int8Decoder {
   static constexpr int kBits = 8;
   static constexpr bool kFitsBF16 = true;
@@ -201,14 +216,15 @@ HWY_INLINE void decode_step(const Decoder& decoder, const uint8_t* step, Sink& s
 template <typename Decoder, typename Sink>
 HWY_INLINE void decode(const PackedPanel& panel, int first, int depth, int n, Sink& sink) {
   constexpr bool kNibbles = Decoder::kBits == 4;
+  constexpr bool kGrouped = kNibbles || std::is_same_v<Decoder, E4M3TileDecoder>;
   constexpr int kStepBytes = kPanelWidth * Decoder::kBits;
   constexpr int kGroupsAheadBytes = 1024;
   Decoder decoder;
   const uint8_t* step = panel.elements + first / kTileStep * kStepBytes + (kNibbles ? 4 * n : n);
-  int group = kNibbles ? first / panel.group_cols : 0;
+  int group = kGrouped ? first / panel.group_cols : 0;
   for (int k = first; k < first + depth; ++group) {
     int end = first + depth;
-    if constexpr (kNibbles) {
+    if constexpr (kGrouped) {
       const uint8_t* scales = panel.groups + group * panel.group_bytes;
       prefetch_l2(scales, kGroupsAheadBytes);
       prefetch_l2(scales, kGroupsAheadBytes + 64);
@@ -305,6 +321,7 @@ inline constexpr Decoding kDecoding{
 inline const Decoding& decoding_of(WeightFormat format) {
   if (format == WeightFormat::kInt8Row) return kDecoding<Int8Decoder>;
   if (format == WeightFormat::kInt4) return kDecoding<Int4Decoder>;
+  if (format == WeightFormat::kFP8Tile) return kDecoding<E4M3TileDecoder>;
   return bits_of(format) == 4 ? kDecoding<E2M1Decoder> : kDecoding<E4M3Decoder>;
 }
 

@@ -103,9 +103,6 @@ HWY_INLINE Vector inverse_rms(const T* x, int count, float epsilon) {
 }
 
 // Asks for the line `bytes` past `at`, which need not be mapped.
-HWY_INLINE void prefetch_l1(const void* at, int bytes) {
-  __builtin_prefetch(static_cast<const char*>(at) + bytes, 0, 3);
-}
 HWY_INLINE void prefetch_l2(const void* at, int bytes) {
   __builtin_prefetch(static_cast<const char*>(at) + bytes, 0, 2);
 }

@@ -10,24 +10,6 @@
 namespace plait::cuda {
 namespace {
 
-void check_supported(const AttentionArgs& args) {
-  const AttentionShape& shape = args.shape;
-  PLAIT_CHECK(shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0);
-  PLAIT_CHECK(2 * args.rope.pairs <= shape.head_dim && args.scale > 0);
-  if (shape.head_dim != 64 && shape.head_dim != 128 && shape.head_dim != 256) {
-    throw ConfigError(
-        str("The CUDA back end has attention for head_dim 64, 128 and 256, but this model's is {}. "
-            "Run it with --device cpu.",
-            shape.head_dim));
-  }
-  if (args.rope.pairs % attn::kPairsPerLane != 0) {
-    throw ConfigError(
-        str("The CUDA back end rotates a multiple of {} dimensions of each head, but this model "
-            "rotates {}. Run it with --device cpu.",
-            2 * attn::kPairsPerLane, 2 * args.rope.pairs));
-  }
-}
-
 template <typename T>
 attn::Rows<T> rows_of(const Tensor& tensor) {
   return {tensor.row<T>(), tensor.stride};
@@ -75,8 +57,26 @@ void attend_prompts_fp8(Queue& queue, attn::Params params, const attn::Runs& run
 
 }  // namespace
 
+void attn::check_supported(const AttentionArgs& args) {
+  const AttentionShape& shape = args.shape;
+  PLAIT_CHECK(shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0);
+  PLAIT_CHECK(2 * args.rope.pairs <= shape.head_dim && args.scale > 0);
+  if (shape.head_dim != 64 && shape.head_dim != 128 && shape.head_dim != 256) {
+    throw ConfigError(
+        str("The CUDA back end has attention for head_dim 64, 128 and 256, but this model's is {}. "
+            "Run it with --device cpu.",
+            shape.head_dim));
+  }
+  if (args.rope.pairs % attn::kPairsPerLane != 0) {
+    throw ConfigError(
+        str("The CUDA back end rotates a multiple of {} dimensions of each head, but this model "
+            "rotates {}. Run it with --device cpu.",
+            2 * attn::kPairsPerLane, 2 * args.rope.pairs));
+  }
+}
+
 void attention(Queue& queue, const AttentionArgs& args) {
-  check_supported(args);
+  attn::check_supported(args);
   const Batch& batch = *args.batch;
   const bool fp8 = args.shape.cache_dtype == DType::kF8E4M3;
   const attn::Params params{.rows = batch.rows,

@@ -84,6 +84,9 @@ Kernel for_head_dim(int head_dim, Kernel for_64, Kernel for_128, Kernel for_256)
   return head_dim == 128 ? for_128 : for_256;
 }
 
+// Throws ConfigError.
+void check_supported(const AttentionArgs& args);
+
 void store_rows(Queue& queue, const Params& params);
 void attend_generating(Queue& queue, const Params& params);
 void widen_pages(Queue& queue, const Params& params, int pages);

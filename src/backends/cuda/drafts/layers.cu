@@ -75,6 +75,14 @@ __global__ void spread_kernel(const __grid_constant__ SpreadLogitsArgs args) {
       source < 0 ? -INFINITY : row_of<float>(args.x, blockIdx.x)[source];
 }
 
+__global__ void add_kernel(const __grid_constant__ AddLogitsArgs args) {
+  allow_next();
+  wait_for_previous();
+  const int token = blockIdx.y * kThreads + threadIdx.x;
+  if (token < args.out.cols)
+    row_of<float>(args.out, blockIdx.x)[token] += row_of<float>(args.x, blockIdx.x)[token];
+}
+
 Launch by_element(const Tensor& out) {
   return {.grid = dim3(out.rows, ceil_div(out.cols, kThreads)), .threads = kThreads};
 }
@@ -96,6 +104,10 @@ void block_conv(Queue& queue, const BlockConvArgs& args) {
 
 void spread_logits(Queue& queue, const SpreadLogitsArgs& args) {
   queue.launch(spread_kernel, by_element(args.out), args);
+}
+
+void add_logits(Queue& queue, const AddLogitsArgs& args) {
+  queue.launch(add_kernel, by_element(args.out), args);
 }
 
 }  // namespace plait::cuda

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/experts/dispatch.h"
 #include "backends/cuda/experts/top_k.cuh"
+#include "backends/cuda/ptx/vectors.cuh"
 
 namespace plait::cuda {
 namespace {
@@ -19,6 +20,7 @@ struct DispatchParams {
   int slots;
   Routing routing;
   ExpertLists lists;
+  ExpertRange held;
 };
 
 // A warp for each row.
@@ -42,7 +44,8 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   if (p.lists.counts == nullptr || slot >= p.slots) return;
-  if (!routed) expert = p.routing.experts;
+  if (routed && !p.held.holds(expert)) return;
+  expert = routed ? expert - p.held.first : p.held.count;
   int32_t* count = p.lists.counts + expert * kCounterStride;
   // A row's place in a list varies from run to run, and has no bearing on its bits.
   const int place = routed ? atomicAdd(count, 1) : row;
@@ -59,6 +62,9 @@ struct CombineParams {
   int64_t residual_stride;
   int width;
   int slots;
+  Tensor ids;
+  ExpertRange held;
+  bool accumulate;
 };
 
 __global__ void __launch_bounds__(kThreads)
@@ -70,26 +76,29 @@ __global__ void __launch_bounds__(kThreads)
   const int col = (blockIdx.y * kThreads + threadIdx.x) * 8;
   if (col >= p.width) return;
   auto* residual = reinterpret_cast<uint4*>(p.residual + row * p.residual_stride + col);
-  const uint4 old = *residual;
+  const uint4 old = p.accumulate ? *residual : uint4{};
 
   float sums[8] = {};
   float values[8];
   for (int first = 0; first < p.slots; first += kTogether) {
     uint4 y[kTogether];
     float weights[kTogether];
+    bool present[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       const int slot = min(first + i, p.slots - 1);
       y[i] =
           __ldcs(reinterpret_cast<const uint4*>(p.y + (row * p.slots + slot) * p.y_stride + col));
       weights[i] = p.weights == nullptr ? 1 : p.weights[row * p.weights_stride + slot];
+      present[i] = first + i < p.slots &&
+                   (slot >= p.ids.cols || p.held.holds(*element_of<int32_t>(p.ids, row, slot)));
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       unpack_bf16(y[i], values);
 #pragma unroll
       for (int j = 0; j < 8; ++j)
-        sums[j] = first + i < p.slots ? fmaf(weights[i], values[j], sums[j]) : sums[j];
+        sums[j] = present[i] ? fmaf(weights[i], values[j], sums[j]) : sums[j];
     }
   }
   unpack_bf16(old, values);
@@ -100,7 +109,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists) {
+void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists, int first) {
   const DispatchParams params{.logits = args.logits.row<float>(),
                               .ids = args.ids.row<int32_t>(),
                               .weights = args.weights.row<float>(),
@@ -110,13 +119,16 @@ void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists) {
                               .rows = args.ids.rows,
                               .slots = args.routing.slots(),
                               .routing = args.routing,
-                              .lists = lists};
+                              .lists = lists,
+                              .held = {first, lists.experts}};
   queue.launch(dispatch_kernel,
                {.grid = dim3(ceil_div(params.rows, kThreads / kWarpSize)), .threads = kThreads},
                params);
 }
 
-void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor& residual) {
+void add_slots(Queue& queue, const Tensor& y, const ExpertsArgs& args) {
+  const Tensor weights = args.weight_on_input ? Tensor{} : args.weights;
+  const Tensor& residual = args.residual;
   PLAIT_CHECK(Output::of(residual).aligned);
   const CombineParams params{.y = y.row<uint16_t>(),
                              .weights = weights.row<float>(),
@@ -125,7 +137,10 @@ void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor&
                              .weights_stride = weights.stride,
                              .residual_stride = residual.stride,
                              .width = residual.cols,
-                             .slots = y.rows / std::max(residual.rows, 1)};
+                             .slots = y.rows / std::max(residual.rows, 1),
+                             .ids = args.ids,
+                             .held = args.routed.held(),
+                             .accumulate = args.accumulate};
   const dim3 grid(residual.rows, ceil_div(residual.cols, 8 * kThreads));
   queue.launch(combine_kernel, {.grid = grid, .threads = kThreads}, params);
 }

@@ -7,10 +7,10 @@
 namespace plait::cuda {
 
 // Routes if there are logits, and otherwise reads the ids. Then adds each slot to its expert's
-// list, if there are lists, whose counts must be zero.
-void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists);
+// list, if there are lists, whose counts must be zero. They are for the experts from `first` on.
+void dispatch(Queue& queue, const RouteArgs& args, const ExpertLists& lists, int first = 0);
 
-// residual += Σ weight · y. Without weights, each is 1.
-void combine(Queue& queue, const Tensor& y, const Tensor& weights, const Tensor& residual);
+// Adds up the slots' results, into the residual.
+void add_slots(Queue& queue, const Tensor& y, const ExpertsArgs& args);
 
 }  // namespace plait::cuda

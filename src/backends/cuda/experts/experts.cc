@@ -52,7 +52,7 @@ void run_variant(Queue& queue, Product product, const ExpertBank& bank, const Te
     const Tensor sums = scope.take(y.rows, product.weight.rows, DType::kF32);
     product.out = Output::of(sums);
     multiply(queue, product, choose_tile(queue, product));
-    finish_slots(queue, {sums, ids, product.first_expert > 0, bias, activation, out});
+    finish_slots(queue, {sums, ids, product.first_expert > 0, bias, activation, out, bank.held()});
   };
   const Tensor inner = scope.take(y.rows, bank.down->shape.cols);
   run(*bank.gate_up, bank.gate_up_bias, bank.activation, inner);
@@ -102,7 +102,7 @@ void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
     run(args.routed, args.routed, 0, lists.experts);
     run(args.shared, args.shared, lists.experts, 1);
   }
-  combine(queue, y, args.weight_on_input ? Tensor{} : args.weights, args.residual);
+  add_slots(queue, y, args);
 }
 
 }  // namespace
@@ -127,7 +127,7 @@ void experts(Queue& queue, const ExpertsArgs& args) {
   const Prepared x =
       prepare(queue, scope, Rows::of(input), std::array{args.routed.gate_up, args.shared.gate_up},
               counts_of(lists));
-  dispatch(queue, {.routing = routing, .ids = args.ids}, lists);
+  dispatch(queue, {.routing = routing, .ids = args.ids}, lists, args.routed.first);
   run_experts(queue, args, x, lists);
 }
 
@@ -138,7 +138,7 @@ void moe(Queue& queue, const MoeArgs& args) {
   const int rows = args.x.rows;
   Rows input = Rows::of(args.x, args.norm);
   auto scope = queue.scratch().scope();
-  const ExpertLists lists = take_lists(scope, args.routing.experts, rows);
+  const ExpertLists lists = take_lists(scope, args.routed.held().count, rows);
   // The router's padding rows are computed too, so that its results are stored eight at a time.
   const Tensor logits = scope.take(rows, round_up(args.routing.logits(), 8), DType::kF32);
   const Projection projection{.weight = args.router, .out = logits};
@@ -158,14 +158,15 @@ void moe(Queue& queue, const MoeArgs& args) {
 
   const Tensor weights = scope.take(rows, args.routing.slots(), DType::kF32);
   dispatch(queue, {.logits = logits, .routing = args.routing, .ids = args.ids, .weights = weights},
-           lists);
+           lists, args.routed.first);
   run_experts(queue,
               {.x = args.x,
                .ids = args.ids,
                .weights = weights,
                .routed = args.routed,
                .shared = args.shared,
-               .residual = args.x},
+               .residual = args.part.empty() ? args.x : args.part,
+               .accumulate = args.part.empty()},
               x, lists);
 }
 

@@ -36,6 +36,8 @@ struct ExpertsParams {
   int blocks_per_line;  // A line is a row's slot for gate and up, and a row for down.
   int blocks;           // That have work.
   Bank bank;
+  ExpertRange held;
+  Rows out;  // x, or in its place MoeArgs::part.
 };
 
 // The router holds this kernel back until x is final.
@@ -68,7 +70,8 @@ __global__ void __launch_bounds__(kStripThreads, 4)
       if (threadIdx.x == 0) stream.control().experts[0] = chosen;
     }
     __syncthreads();
-    expert = stream.control().experts[0];
+    if (!p.held.holds(stream.control().experts[0])) return;
+    expert = stream.control().experts[0] - p.held.first;
     stream.start(piece_at, true);
   }
 
@@ -117,11 +120,14 @@ __global__ void __launch_bounds__(kStripThreads, 4)
     return slot < p.routing.top_k ? p.bank.routed : p.bank.shared;
   };
   const auto section_of = [&](int slot) {
-    return slot < p.routing.top_k ? control.experts[slot] : 0;
+    return slot < p.routing.top_k ? control.experts[slot] - p.held.first : 0;
+  };
+  const auto present = [&](int slot) {
+    return slot < p.routing.top_k ? p.held.holds(control.experts[slot]) : slot < p.slots;
   };
   const auto piece_at = [&](int, unsigned block) {
     const int slot = block / joined;
-    if (slot >= p.slots) return Piece{};
+    if (!present(slot)) return Piece{};
     return Piece::of<kFamily>(weight_of(slot), section_of(slot), strip, block % joined);
   };
   stream.start(piece_at);
@@ -132,11 +138,11 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   const int slot = thread % kMaxSlots;
   const int col = shuffle_row(strip * kStripRows + stored);
   const bool stores = slot == 0 && col < p.x.width;
-  uint16_t* residual = const_cast<uint16_t*>(p.x.data) + row * p.x.stride + col;
+  uint16_t* residual = const_cast<uint16_t*>(p.out.data) + row * p.out.stride + col;
   const RowFactor factor =
-      stream.factor(weight_of(slot), section_of(slot), slot < p.slots ? col : -1);
+      stream.factor(weight_of(slot), section_of(slot), present(slot) ? col : -1);
   stream.fill_and_wait();
-  const uint16_t old = stores ? __ldcg(residual) : 0;
+  const uint16_t old = stores && p.out.data == p.x.data ? __ldcg(residual) : 0;
   if (strip == 0 && thread < p.routing.top_k) {
     p.ids[row * p.ids_stride + thread] = control.experts[thread];
   }
@@ -144,7 +150,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   stream.multiply(0, piece_at);
 
   float y = 0;
-  if (slot < p.slots)
+  if (present(slot))
     y = round_bf16(stream.sum(0, 0, stored, slot * joined, p.bank.routed.blocks, factor));
   float sum = 0;
 #pragma unroll
@@ -205,7 +211,9 @@ bool moe_narrow(Queue& queue, const MoeArgs& args) {
                        .routing = args.routing,
                        .slots = slots,
                        .units_per_block = units_per_block,
-                       .slot_blocks = slot_blocks(down->routed)};
+                       .slot_blocks = slot_blocks(down->routed),
+                       .held = args.routed.held(),
+                       .out = Rows::of(args.part.empty() ? args.x : args.part)};
   if (!multiply_narrow(queue, params.x, {&router, 1}, {.holds_next = true, .prefetch = prefetch}))
     return false;
 

@@ -65,7 +65,7 @@ __device__ __forceinline__ Choice choose_among(const float* logits, const Routin
       for (const uint32_t key : keys) total += key != 0 ? expf(logit_of(key) - top) : 0;
     }
     total = lane_sum(total);
-    choice.weight = lane < slots ? mass / total : sigmoid(gate);
+    choice.weight = lane < slots ? mass / total : routing.shared_share * sigmoid(gate);
   }
   return choice;
 }

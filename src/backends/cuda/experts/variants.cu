@@ -45,6 +45,7 @@ struct FinishParams {
   bool shared;
   bool activates;
   ExpertActivation activation;
+  ExpertRange held;
 };
 
 __global__ void finish_kernel(const FinishParams p) {
@@ -52,7 +53,9 @@ __global__ void finish_kernel(const FinishParams p) {
   wait_for_previous();
   const int slot = blockIdx.x % p.slots;
   if (p.shared != (slot == p.top_k)) return;
-  const int64_t expert = p.shared ? 0 : p.ids[blockIdx.x / p.slots][slot];
+  const int id = p.shared ? 0 : p.ids[blockIdx.x / p.slots][slot];
+  if (!p.held.holds(id)) return;
+  const int64_t expert = id - p.held.first;
   const int sections = p.first_up > 0 ? 2 : 1;
   for (int col = threadIdx.x; col < p.width; col += kThreads) {
     const auto sum = [&](int section) {
@@ -91,7 +94,8 @@ void finish_slots(Queue& queue, const Finishing& f) {
                             .top_k = f.ids.cols,
                             .shared = f.shared,
                             .activates = f.activation.has_value(),
-                            .activation = f.activation.value_or(ExpertActivation::kSiLU)});
+                            .activation = f.activation.value_or(ExpertActivation::kSiLU),
+                            .held = f.held});
 }
 
 }  // namespace plait::cuda

@@ -24,6 +24,7 @@ struct Finishing {
   const float* bias = nullptr;
   std::optional<ExpertActivation> activation;
   Tensor out;  // BF16
+  ExpertRange held;
 };
 
 void finish_slots(Queue& queue, const Finishing& finishing);

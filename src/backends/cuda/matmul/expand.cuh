@@ -2,11 +2,9 @@
 // are the left operand of mma.sync, so eight rows cost no more than one.
 //
 // Order     A piece's partial sum takes its columns from first to last, 16 at a time. INT4 groups
-// of
-//           128 or more are summed 128 columns at a time, and scaled afterwards.
+//           of 128 or more are summed 128 columns at a time, and scaled afterwards.
 // Roofline  The instructions that expand: 11 for each mma with such groups, and 15 otherwise.
-// Nearly
-//           all issue at half rate, so that memory at full speed would leave room for about 20.
+//           Nearly all issue at half rate, so full memory speed would leave room for about 20.
 #pragma once
 
 #include "backends/cuda/ptx/common.cuh"
@@ -107,11 +105,18 @@ struct Int4Group {
 };
 
 // Placed so, a code is its value times 2⁻¹²⁶, whether it is normal or not.
+__device__ __forceinline__ void e2m1_pairs(uint32_t word, uint32_t* pairs) {
+  constexpr uint32_t kSign = 0x8000 * kBoth;
+  constexpr uint32_t kMagnitude = 0x1c0 * kBoth;
+  pairs[0] = word & (kSign | kMagnitude);
+  pairs[1] = masked_or<kSign>(word << 2, word << 3 & kMagnitude);
+  pairs[2] = word << 6 & (kSign | kMagnitude);
+  pairs[3] = masked_or<kSign>(word << 1, word >> 4 & kMagnitude);
+}
+
 template <WeightFormat kFormat>
 __device__ __forceinline__ void from_e2m1(const std::byte* piece, int step, uint2 words,
                                           Fragments& out) {
-  constexpr uint32_t kSign = 0x8000 * kBoth;
-  constexpr uint32_t kMagnitude = 0x1c0 * kBoth;
   const int lane = threadIdx.x % kWarpSize;
   const int place = kFormat == WeightFormat::kNVFP4 ? 16 * step + lane / 2 : 8 * step + lane / 4;
   const uint32_t stored =
@@ -122,10 +127,8 @@ __device__ __forceinline__ void from_e2m1(const std::byte* piece, int step, uint
           : stored << 7;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const uint32_t word = row == 0 ? words.x : words.y;
-    const uint32_t pairs[4] = {
-        word & (kSign | kMagnitude), masked_or<kSign>(word << 2, word << 3 & kMagnitude),
-        word << 6 & (kSign | kMagnitude), masked_or<kSign>(word << 1, word >> 4 & kMagnitude)};
+    uint32_t pairs[4];
+    e2m1_pairs(row == 0 ? words.x : words.y, pairs);
 #pragma unroll
     for (int i = 0; i < 4; ++i) pair_of(out, row, i) = times(pairs[i], of_row(scales, row));
   }

@@ -8,6 +8,7 @@
 #include "backends/cuda/queue.h"
 #include "base/portable.h"
 #include "base/tensor.h"
+#include "ops/sample.h"
 
 namespace plait::cuda::sampling {
 
@@ -71,12 +72,19 @@ struct Four {
     for (int i = 3; i >= 0; --i) place = fmaxf(logits[i], -INFINITY) == best ? i : place;
     return warp_max(key_of(best, first_token + place));
   }
+
+  // Of the whole group, in every lane.
+  __device__ bool sound() const {
+    return __all_sync(kAllLanes, is_sound(logits[0]) && is_sound(logits[1]) &&
+                                     is_sound(logits[2]) && is_sound(logits[3])) != 0;
+  }
 };
 
 // One row of logits, and its leaders.
 struct Row {
   const float* logits;
   Key* leaders;
+  bool* sound;  // By group.
   int vocabulary;
   int groups;
 
@@ -101,7 +109,7 @@ struct Rows {
 
   __device__ Row operator[](int row) const {
     return {first.logits + row * stride, first.leaders + int64_t{row} * first.groups,
-            first.vocabulary, first.groups};
+            first.sound + int64_t{row} * first.groups, first.vocabulary, first.groups};
   }
 };
 
@@ -115,7 +123,8 @@ inline Rows take_rows(Scratch::Scope& scratch, const Tensor& logits) {
                       std::to_string(logits.cols) + ". Run it with --device cpu.");
   }
   Key* leaders = scratch.take_array<Key>(size_t{1} * logits.rows * groups);
-  return {{logits.row<float>(), leaders, logits.cols, groups}, logits.stride};
+  bool* sound = scratch.take_array<bool>(size_t{1} * logits.rows * groups);
+  return {{logits.row<float>(), leaders, sound, logits.cols, groups}, logits.stride};
 }
 
 // Queues a kernel that fills in the leaders of the first `count` rows.

@@ -36,12 +36,18 @@ __global__ void __launch_bounds__(kLeaderWarps* kWarpSize) leaders_kernel(const 
 #pragma unroll
   for (int i = 0; i < kGroupsPerWarp; ++i) fours[i] = row.load(first + i);
   Key own = 0;
+  bool own_sound = true;
 #pragma unroll
   for (int i = 0; i < kGroupsPerWarp; ++i) {
     const Key leader = fours[i].leader();
-    if (lane == i) own = leader;
+    const bool sound = fours[i].sound();
+    if (lane != i) continue;
+    own = leader;
+    own_sound = sound;
   }
-  if (lane < kGroupsPerWarp && first + lane < row.groups) row.leaders[first + lane] = own;
+  if (lane >= kGroupsPerWarp || first + lane >= row.groups) return;
+  row.leaders[first + lane] = own;
+  row.sound[first + lane] = own_sound;
 }
 
 // The part of SamplerSettings that a draw keeps in registers.
@@ -181,8 +187,15 @@ __global__ void __launch_bounds__(kSearchThreads, 2) draw_kernel(const SamplePar
   if (info.slot == kPaddingSlot) return wait_for_previous();
   const Filters settings = p.slots.settings[info.slot];
   wait_for_previous();
-  const int token = draw_token(search, p.rows[blockIdx.x], settings, info.position + 1);
-  if (threadIdx.x == 0) p.tokens[blockIdx.x] = p.slots.token(info.slot, info.position + 1) = token;
+  const Row row = p.rows[blockIdx.x];
+  bool sound = true;
+  for (int group = threadIdx.x; group < row.groups; group += kSearchThreads)
+    sound &= row.sound[group];
+  const int token = draw_token(search, row, settings, info.position + 1);
+  sound = __syncthreads_and(sound) != 0;
+  if (threadIdx.x > 0) return;
+  p.slots.token(info.slot, info.position + 1) = token;
+  p.tokens[blockIdx.x] = sound ? token : kUnsoundDraw;
 }
 
 __global__ void __launch_bounds__(kSearchThreads, 2) filter_kernel(const SampleParams p) {

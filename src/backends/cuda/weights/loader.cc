@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "backends/cuda/microscaled/pack.h"
 #include "backends/cuda/weights/scales.h"
 #include "base/error.h"
 
@@ -63,6 +64,7 @@ Matrix MatrixLoader::load(const MatrixSource& source) {
   const MatrixShape& shape = source.shape;
   const bool nibbles = bits_of(shape.format) == 4;
   PLAIT_CHECK(shape.cols % (nibbles ? kStepCols : 8) == 0);
+  if (shape.microscaled) return load_microscaled(source);
   Matrix matrix{.shape = shape};
   const size_t bytes = PackedMatrix::of(matrix).section_bytes() * shape.sections();
   matrix.elements = device_.allocate(bytes);
@@ -81,6 +83,19 @@ Matrix MatrixLoader::load(const MatrixSource& source) {
   return matrix;
 }
 
+Matrix MatrixLoader::load_microscaled(const MatrixSource& source) {
+  check_byte_scales(source);
+  Matrix matrix{.shape = source.shape};
+  const size_t bytes = mx::Packed::of(matrix).bytes();
+  matrix.elements = device_.allocate(bytes);
+  device_.fill(matrix.elements.get(), 0, bytes);
+  for (const Plane plane : {Plane::kElements, Plane::kScales}) {
+    source.dummy ? mx::pack_dummy_rows(queue_, matrix, plane, *source.dummy)
+                 : load_parts(source, matrix, plane);
+  }
+  return matrix;
+}
+
 MatrixLoader::Stage& MatrixLoader::free_stage() {
   Stage& stage = stages_.at(turn_++ % stages_.size());
   if (stage.memory) {
@@ -92,6 +107,7 @@ MatrixLoader::Stage& MatrixLoader::free_stage() {
 }
 
 void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix, Plane plane) {
+  const int rows_for_each = plane == Plane::kElements ? 1 : source.shape.scale_rows();
   RowRange rows;
   std::vector<Bytes> pieces;
   Array array{};
@@ -99,7 +115,9 @@ void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix, 
     if (rows.count == 0) return;
     Stage& stage = free_stage();
     concatenate(static_cast<std::byte*>(stage.memory.get()), pieces, rows.count * array.row_bytes);
-    pack_rows(queue_, matrix, plane, rows, stage.memory.get(), array.dtype);
+    source.shape.microscaled
+        ? mx::pack_rows(queue_, matrix, plane, rows, stage.memory.get())
+        : pack_rows(queue_, matrix, plane, rows, stage.memory.get(), array.dtype);
     stage.packed->record();
     rows.first += rows.count;
     rows.count = 0;
@@ -112,8 +130,9 @@ void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix, 
     array = next;
     const size_t row_bytes = array.row_bytes;
     const auto stage_rows = static_cast<int64_t>(kStageBytes / row_bytes);
-    for (int64_t done = 0; done < part.rows;) {
-      const int64_t count = std::min(part.rows - done, stage_rows - rows.count);
+    const int64_t part_rows = part.rows / rows_for_each;
+    for (int64_t done = 0; done < part_rows;) {
+      const int64_t count = std::min(part_rows - done, stage_rows - rows.count);
       pieces.emplace_back(static_cast<const std::byte*>(array.data) + done * row_bytes,
                           count * row_bytes);
       done += count;
@@ -122,7 +141,7 @@ void MatrixLoader::load_parts(const MatrixSource& source, const Matrix& matrix, 
     }
   }
   flush();
-  PLAIT_CHECK(rows.first == int64_t{source.shape.count} * source.shape.rows);
+  PLAIT_CHECK(rows.first * rows_for_each == int64_t{source.shape.count} * source.shape.rows);
 }
 
 }  // namespace plait::cuda

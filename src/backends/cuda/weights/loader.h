@@ -21,6 +21,7 @@ class MatrixLoader {
     std::unique_ptr<Event> packed;
   };
 
+  Matrix load_microscaled(const MatrixSource& source);
   Stage& free_stage();
   void load_parts(const MatrixSource& source, const Matrix& matrix, Plane plane);
 

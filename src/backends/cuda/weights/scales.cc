@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "backends/cuda/microscaled/packed.h"
 #include "backends/cuda/weights/packed.h"
 #include "base/error.h"
 #include "base/format.h"
@@ -10,24 +11,6 @@
 
 namespace plait::cuda {
 namespace {
-
-void check_byte_scales(const MatrixSource& source) {
-  const MatrixShape& shape = source.shape;
-  if (shape.format != WeightFormat::kNVFP4 && shape.format != WeightFormat::kMXFP4) return;
-  // Negative scales, and NaN, lie beyond either.
-  const int most = shape.format == WeightFormat::kMXFP4 ? kLargestE8M0 : float_to_e4m3(kE4M3Max);
-  for (const MatrixPart& part : source.parts) {
-    const std::span bytes(static_cast<const uint8_t*>(part.scales),
-                          size_t{1} * part.rows * shape.cols / shape.scale_cols());
-    uint8_t largest = 0;
-    for (const uint8_t byte : bytes) largest = std::max(largest, byte);
-    if (largest <= most) continue;
-    throw ConfigError(
-        str("An {} scale is stored as {}, and the CUDA kernels take up to {}. The "
-            "checkpoint is probably damaged: download it again, or pass --device cpu.",
-            name_of(shape.format), largest, most));
-  }
-}
 
 void gather_block_scales(const MatrixSource& source, std::span<float> scales) {
   const bool stored = source.shape.format == WeightFormat::kFP8Block;
@@ -60,6 +43,30 @@ void gather_row_scales(const MatrixSource& source, std::span<float> scales) {
 }
 
 }  // namespace
+
+void check_byte_scales(const MatrixSource& source) {
+  const MatrixShape& shape = source.shape;
+  if (!shape.microscaled && shape.format != WeightFormat::kNVFP4 &&
+      shape.format != WeightFormat::kMXFP4)
+    return;
+  // Negative scales, and NaN, lie beyond each.
+  const bool mxfp4 = shape.format == WeightFormat::kMXFP4;
+  const int most = shape.microscaled ? 254 - mx::scale_shift(mxfp4)
+                   : mxfp4           ? kLargestE8M0
+                                     : float_to_e4m3(kE4M3Max);
+  for (const MatrixPart& part : source.parts) {
+    const std::span bytes(
+        static_cast<const uint8_t*>(part.scales),
+        size_t{1} * part.rows / shape.scale_rows() * shape.cols / shape.scale_cols());
+    uint8_t largest = 0;
+    for (const uint8_t byte : bytes) largest = std::max(largest, byte);
+    if (largest <= most) continue;
+    throw ConfigError(
+        str("An {} scale is stored as {}, and the CUDA kernels take up to {}. The "
+            "checkpoint is probably damaged: download it again, or pass --device cpu.",
+            name_of(shape.format), largest, most));
+  }
+}
 
 std::vector<float> gather_scales(const MatrixSource& source) {
   check_byte_scales(source);

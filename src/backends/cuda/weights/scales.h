@@ -11,4 +11,7 @@ namespace plait::cuda {
 // ConfigError if any scale of the source, among its elements too, is beyond the kernels' range.
 std::vector<float> gather_scales(const MatrixSource& source);
 
+// Throws ConfigError for a scale of one byte that the kernels cannot take.
+void check_byte_scales(const MatrixSource& source);
+
 }  // namespace plait::cuda

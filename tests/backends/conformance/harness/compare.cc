@@ -139,4 +139,12 @@ bool expect_same_bits(const Grid& got, const Grid& want, const std::string& what
   return differences.report(what);
 }
 
+bool expect_rounded(const Grid& got, const Grid& unrounded, Rounding rounding,
+                    const std::string& what, const RowNamer& name_row) {
+  const Grid want = rounded(unrounded, rounding);
+  // A zero's sign is free.
+  return got == want ||
+         expect_close(got, want, {}, what + " against round_groups of the unrounded one", name_row);
+}
+
 }  // namespace plait::conformance

@@ -33,5 +33,8 @@ bool expect_close(const Grid& got, const Grid& want, const Tolerance& tolerance,
                   const std::string& what, const RowNamer& name_row = {});
 bool expect_same_bits(const Grid& got, const Grid& want, const std::string& what,
                       const RowNamer& name_row = {});
+// Both come from one back end, so no rounding may fall the other way.
+bool expect_rounded(const Grid& got, const Grid& unrounded, Rounding rounding,
+                    const std::string& what, const RowNamer& name_row = {});
 
 }  // namespace plait::conformance

@@ -1,5 +1,6 @@
 #include "backends/conformance/harness/grid.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -36,6 +37,35 @@ Grid Grid::pick(std::span<const int> rows) const {
   Grid result(dtype_, static_cast<int>(rows.size()), cols_);
   for (int i = 0; i < result.rows_; ++i) std::memcpy(result.row(i), row(rows[i]), row_bytes());
   return result;
+}
+
+Grid Grid::pick_range(int first_row, int rows) const {
+  Grid result(dtype_, rows, cols_);
+  std::copy_n(row(first_row), result.bytes_.size(), result.bytes_.begin());
+  return result;
+}
+
+void Grid::clear(int row, int first_col) {
+  std::fill(this->row(row) + first_col * size_of(dtype_), this->row(row + 1), 0);
+}
+
+Grid rounded(Grid grid, Rounding rounding) {
+  const EntryFormat plain{.width = grid.cols(), .dtype = grid.dtype()};
+  std::vector<float> values(grid.cols());
+  for (int row = 0; row < grid.rows(); ++row) {
+    auto* bytes = reinterpret_cast<std::byte*>(grid.row(row));
+    plain.decode(bytes, values.data());
+    round_groups(rounding, values);
+    plain.encode(values.data(), bytes);
+  }
+  return grid;
+}
+
+Grid scaled(Grid grid, double factor) {
+  for (int row = 0; row < grid.rows(); ++row) {
+    for (int col = 0; col < grid.cols(); ++col) grid.set(row, col, factor * grid.at(row, col));
+  }
+  return grid;
 }
 
 int random_below(uint64_t seed, uint64_t index, int limit) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "ops/rounding.h"
 
 namespace plait::conformance {
 
@@ -32,6 +33,9 @@ class Grid {
 
   // Row i of the result is row rows[i] of this.
   Grid pick(std::span<const int> rows) const;
+  Grid pick_range(int first_row, int rows) const;
+  // Zeroes a row from this column on.
+  void clear(int row, int first_col = 0);
 
   // Of the bits.
   bool operator==(const Grid& other) const = default;
@@ -42,6 +46,10 @@ class Grid {
   int cols_;
   std::vector<uint8_t> bytes_;
 };
+
+// With each row through round_groups.
+Grid rounded(Grid grid, Rounding rounding);
+Grid scaled(Grid grid, double factor);
 
 // In [0, limit).
 int random_below(uint64_t seed, uint64_t index, int limit);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <cstring>
 
 #include "backends/conformance/harness/suite.h"
@@ -20,13 +21,43 @@ struct Piece {
   bool generating;
   int rejected = 0;  // Further rows.
   int accepted = 0;  // Among `rows`.
+  int since = 0;
 };
 
 int length(const Sequence& sequence) { return sequence.prompt + sequence.generated; }
 
+using Gaps = std::span<const PositionRange>;
+
+// The first position from this one on that is in no gap.
+int past_gaps(Gaps gaps, int position) {
+  for (const auto& [first, end] : gaps) {
+    if (position >= first && position < end) position = end;
+  }
+  return position;
+}
+
+// The pieces of a narrowed batch.
+std::vector<Piece> without_gaps(std::span<const Piece> step, Gaps gaps) {
+  std::vector<Piece> runs;
+  for (const Piece& piece : step) {
+    if (piece.generating) {
+      runs.push_back(piece);
+      continue;
+    }
+    for (size_t i = 0; i <= gaps.size(); ++i) {
+      const int since = i > 0 ? gaps[i - 1].end : 0;
+      const int start = std::max(piece.start, since);
+      const int end = std::min(piece.start + piece.rows, i < gaps.size() ? gaps[i].first : INT_MAX);
+      if (start < end) runs.push_back({piece.seq, start, end - start, false, 0, 0, since});
+    }
+  }
+  return runs;
+}
+
+// Pages that lie wholly in a gap take no step.
 // With `from`, only the sequences whose prompts are that long run, from that position on.
 std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences, const Schedule& schedule,
-                                     int from = 0) {
+                                     Gaps gaps, int from) {
   std::vector<std::vector<Piece>> steps;
   std::vector<int> done;
   for (const Sequence& sequence : sequences) {
@@ -37,7 +68,9 @@ std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences, const 
     for (int seq = 0; seq < std::ssize(sequences) && std::ssize(step) < schedule.concurrency;
          ++seq) {
       const Sequence& sequence = sequences[seq];
+      done[seq] = std::max(done[seq], past_gaps(gaps, done[seq]) / kPageTokens * kPageTokens);
       const int start = done[seq];
+      PLAIT_CHECK(start <= length(sequence));
       if (start == length(sequence)) continue;
       const bool generating = start >= sequence.prompt;
       const int rows = generating ? std::min(schedule.replay, length(sequence) - start)
@@ -62,7 +95,8 @@ std::vector<std::vector<Piece>> plan(std::span<const Sequence> sequences, const 
 // Which outputs are collected, and where each lies in the result.
 class Selection {
  public:
-  Selection(std::span<const Sequence> sequences, int judge_every) : sequences_(sequences) {
+  Selection(std::span<const Sequence> sequences, Gaps gaps, int judge_every)
+      : sequences_(sequences) {
     constexpr int kMaxWholeTokens = 4000;
     for (int seq = 0; seq < std::ssize(sequences); ++seq) {
       const Sequence& sequence = sequences[seq];
@@ -70,7 +104,8 @@ class Selection {
       for (int position = 0; position < length(sequence); ++position) {
         const bool judged = position <= kPageTokens + 1 || position >= sequence.prompt - 2 ||
                             position % judge_every == 0;
-        if (!judged && length(sequence) > kMaxWholeTokens) continue;
+        if (!judged && length(sequence) > kMaxWholeTokens && gaps.empty()) continue;
+        if (past_gaps(gaps, position) > position) continue;
         if (judged) judged_.push_back(size());
         index_[seq][position] = size();
         places_.emplace_back(seq, position);
@@ -81,6 +116,7 @@ class Selection {
   int size() const { return static_cast<int>(places_.size()); }
   // Negative for a row that is not collected.
   int index(int seq, int position) const { return index_[seq][position]; }
+  int position(int index) const { return places_[index].second; }
   const std::vector<int>& judged() const { return judged_; }
   bool is_judged(int index) const { return std::ranges::binary_search(judged_, index); }
 
@@ -118,7 +154,7 @@ class Tape {
 
  private:
   static constexpr int kPeriod = 2'000'003;  // A prime.
-  static constexpr int kMaxStride = 32768;
+  static constexpr int kMaxStride = 36864;
 
   Device& device_;
   uint16_t* values_;
@@ -126,29 +162,34 @@ class Tape {
 
 class Runner {
  public:
-  Runner(Rig& rig, const Mixer& mixer, std::span<const Sequence> sequences,
-         const Selection& selection, bool is_judge)
+  Runner(Rig& rig, const Mixer& mixer, const Scenario& scenario, const Selection& selection,
+         bool is_judge)
       : rig_(rig),
         mixer_(mixer),
-        sequences_(sequences),
+        sequences_(scenario.sequences),
+        all_gaps_(scenario.gaps),
         selection_(selection),
         call_(mixer.load(rig)),
         tape_(rig),
-        paged_(mixer.decls[mixer.own[0]].kind == StateKind::kPaged),
+        paged_(std::ranges::any_of(
+            mixer.own, [&](StateId id) { return mixer.decls[id].kind == StateKind::kPaged; })),
         is_judge_(is_judge) {}
 
-  Grid run(const Schedule& schedule) {
-    PLAIT_CHECK(!paged_ || schedule.snapshots.empty());
+  Grid run(const Schedule& schedule, bool rounds = false) {
+    gaps_ = schedule.fills_gaps ? Gaps() : all_gaps_;
+    rounds_ = rounds;
+    withdraws_ = schedule.withdraws;
     const int state_blocks = StateLayout(mixer_.decls).state_blocks();
     const int banks = 1 + 2 * static_cast<int>(schedule.snapshots.size());
     StageSize size{.slots = banks * static_cast<int>(sequences_.size()) + 2, .blocks = 3};
     for (const Sequence& sequence : sequences_) {
       const int tokens = length(sequence) + schedule.drafts;
       size.max_tokens = std::max(size.max_tokens, tokens + 1);
-      size.blocks += banks * state_blocks + (paged_ ? ceil_div(tokens, kPageTokens) : 0);
+      size.blocks +=
+          banks * state_blocks + (paged_ ? (banks + 1) / 2 * ceil_div(tokens, kPageTokens) : 0);
     }
     Stage stage(rig_, size, mixer_.decls);
-    Grid result(DType::kBF16, selection_.size(), mixer_.output_cols);
+    Grid result(mixer_.output_dtype, selection_.size(), mixer_.output_cols);
     bank_ = 0;
     run_from(0, stage, schedule, result);
     for (int i = 0; i < std::ssize(schedule.snapshots); ++i) resume(i, stage, schedule, result);
@@ -163,7 +204,7 @@ class Runner {
   }
 
   void run_from(int from, Stage& stage, const Schedule& schedule, Grid& result) {
-    for (const std::vector<Piece>& step : plan(sequences_, schedule, from)) {
+    for (const std::vector<Piece>& step : plan(sequences_, schedule, gaps_, from)) {
       for (const Piece& piece : step) {
         describe(stage, piece);
         if (from == 0) add_snapshots(stage, piece, schedule);
@@ -179,6 +220,9 @@ class Runner {
                            sizeof(piece.accepted));
       }
     }
+    for (int row = 0; mixer_.defined_cols && row < result.rows(); ++row) {
+      result.clear(row, mixer_.defined_cols(selection_.position(row)));
+    }
   }
 
   void resume(int snapshot, Stage& stage, const Schedule& schedule, const Grid& result) {
@@ -189,6 +233,7 @@ class Runner {
       if (sequences_[seq].prompt < from) continue;
       stage.give_state_blocks(slot_of(seq, bank_));
       stage.copy_state(slot_of(seq, bank_ - 1), slot_of(seq, bank_));
+      if (paged_) stage.share_pages(slot_of(seq, 0), slot_of(seq, bank_), from);
       // For a prompt that ends there, since generating rows start where the device says.
       rig_.device().copy(stage.slots().lengths + slot_of(seq, bank_), &from, sizeof(from));
       for (int position = from; position < length(sequences_[seq]); ++position) {
@@ -214,10 +259,13 @@ class Runner {
   void describe(Stage& stage, const Piece& piece) const {
     const int slot = slot_of(piece.seq, bank_);
     const int end = piece.start + piece.rows;
-    if (piece.start == 0) stage.give_state_blocks(slot);
+    if (!stage.has_state_blocks(slot)) stage.give_state_blocks(slot);
     if (paged_) stage.give_pages(slot, end + piece.rejected);
     if (const int drafts = piece.accepted + piece.rejected; drafts > 0) {
       stage.writer().add_verifying(slot, drafts);
+      std::vector<int32_t> tokens(drafts);
+      if (withdraws_ && piece.rejected > 0) tokens[piece.accepted] = kNoDraft;
+      stage.writer().patch(SlotTable::kTokens, slot, piece.start + 1, tokens);
     } else if (piece.generating) {
       stage.writer().add_generating(slot, piece.rows, true);
     } else {
@@ -225,11 +273,70 @@ class Runner {
     }
   }
 
-  void run_step(Stage& stage, std::span<const Piece> step, int padding, Grid& result) {
-    const int real_rows = stage.writer().shape().rows;
+  // What a Batch points to.
+  struct Narrowed {
+    Batch batch;
+    std::vector<SeqInfo> prompts;
+    std::vector<Snapshot> snapshots;
+  };
+
+  // Of the step that was described last.
+  void narrow(Stage& stage, std::span<const Piece> runs, Narrowed& narrowed) const {
+    const StepWriter& writer = stage.writer();
+    StepShape shape = writer.shape();
+    shape.rows = shape.generating_rows;
+    shape.seqs = static_cast<int>(runs.size());
+    shape.samples = 0;
+    for (const Piece& run : runs.subspan(shape.generating_seqs)) {
+      const int slot = slot_of(run.seq, bank_);
+      const SeqInfo& whole = *std::ranges::find(writer.prompts(), slot, &SeqInfo::slot);
+      for (const Snapshot& snapshot : writer.snapshots()) {
+        const int offset = snapshot.row - whole.first_row + whole.start - run.start;
+        if (offset < 0 || offset >= run.rows) continue;
+        narrowed.snapshots.push_back({shape.rows + offset, snapshot.slot});
+      }
+      narrowed.prompts.push_back({slot, run.start, shape.rows, run.rows, 0, 0, run.since});
+      shape.rows += run.rows;
+    }
+    narrowed.batch = {.shape = shape,
+                      .prompts = narrowed.prompts,
+                      .rows = rig_.array<RowInfo>(shape.rows),
+                      .seqs = rig_.array<SeqInfo>(shape.seqs),
+                      .slots = stage.slots(),
+                      .snapshots = narrowed.snapshots};
+  }
+
+  std::vector<DeviceGrid> make_sides(std::span<const Piece> step, int padding) const {
+    std::vector<Place> places;
+    for (const Piece& piece : step) {
+      const int end = piece.start + piece.rows;
+      for (int at = piece.start; at < end; ++at) places.push_back({piece.seq, at});
+      for (int at = end; at < end + piece.rejected; ++at) {
+        places.push_back(withdraws_ ? Place() : Place{Place::kWrongDraft, at});
+      }
+    }
+    places.resize(places.size() + padding);
+    std::vector<DeviceGrid> sides;
+    sides.reserve(mixer_.sides.size());
+    for (const SideInput& make : mixer_.sides) sides.emplace_back(rig_, make(places));
+    return sides;
+  }
+
+  void run_step(Stage& stage, std::span<const Piece> whole, int padding, Grid& result) {
+    const std::vector<Piece> step = without_gaps(whole, gaps_);
+    const bool narrows = !gaps_.empty() && !stage.writer().prompts().empty();
+    Narrowed narrowed;
+    if (narrows) narrow(stage, step, narrowed);
+    const Batch& batch = narrows ? narrowed.batch : stage.batch();
+    const int real_rows = narrows ? batch.shape.rows : stage.writer().shape().rows;
     const int rows = real_rows + padding;
+    const std::vector<DeviceGrid> side_grids = make_sides(step, padding);
+    std::vector<Tensor> sides;
+    sides.reserve(side_grids.size());
+    for (const DeviceGrid& grid : side_grids) sides.push_back(grid.tensor());
+    auto* outcomes = withdraws_ ? rig_.array<DraftOutcome>(rows) : nullptr;
     const DeviceGrid x(rig_, DType::kBF16, rows, mixer_.input_cols);
-    const DeviceGrid out(rig_, DType::kBF16, rows, mixer_.output_cols);
+    const DeviceGrid out(rig_, mixer_.output_dtype, rows, mixer_.output_cols);
     std::vector<int> places;
     for (const Piece& piece : step) {
       const Tensor part = x.tensor().row_range(static_cast<int>(places.size()), piece.rows);
@@ -260,8 +367,13 @@ class Runner {
                            static_cast<int>(x.tensor().stride));
     };
     const Grid before = inputs();
-    stage.run_step([&] { call_({stage, x.tensor(), out.tensor(), wanted}); }, padding,
-                   padding > 0 ? Launch::kFromGraph : Launch::kDirect);
+    const auto ops = [&] {
+      if (withdraws_ && batch.shape.draft_rows > 0)
+        rig_.backend().take_drafts({stage.batch(), outcomes});
+      if (narrows) rig_.backend().narrow_step({&stage.batch(), &batch});
+      call_({stage, x.tensor(), out.tensor(), wanted, batch, sides, rounds_});
+    };
+    stage.run_step(ops, padding, padding > 0 ? Launch::kFromGraph : Launch::kDirect);
     expect_same_bits(inputs(), before, "The inputs changed");
     collect(out, places, result);
   }
@@ -283,24 +395,50 @@ class Runner {
         std::memcpy(result.row(places[row]), values.row(row), result.row_bytes());
       }
     }
-    if (padding.empty()) return;
+    if (padding.empty() || mixer_.defined_cols) return;
     const Grid zeros =
-        random_grid(0, DType::kBF16, static_cast<int>(padding.size()), values.cols(), 0);
+        random_grid(0, values.dtype(), static_cast<int>(padding.size()), values.cols(), 0);
     expect_close(values.pick(padding), zeros, {}, "Padding rows");
   }
 
   Rig& rig_;
   const Mixer& mixer_;
   std::span<const Sequence> sequences_;
+  Gaps all_gaps_;
   const Selection& selection_;
   Mixer::Call call_;
   Tape tape_;
   bool paged_;
   bool is_judge_;
   int bank_ = 0;  // In which the sequences are running.
+  // Of the schedule that is running.
+  Gaps gaps_;
+  bool rounds_ = false;
+  bool withdraws_ = false;
 };
 
+// `filled` ran without the gaps. Its rows whose windows reach into one become those of `result`.
+void hide_gaps(Grid& filled, const Grid& result, const Selection& selection, Gaps gaps,
+               int window) {
+  for (int row = 0; row < result.rows(); ++row) {
+    const int position = selection.position(row);
+    const auto shows = [&](const PositionRange& gap) {
+      return position >= gap.end && position < gap.end + window - 1;
+    };
+    if (std::ranges::any_of(gaps, shows))
+      std::memcpy(filled.row(row), result.row(row), result.row_bytes());
+  }
+}
+
 }  // namespace
+
+SideInput drawn_from(Grid rows) {
+  return [rows = std::move(rows)](std::span<const Place> places) {
+    std::vector<int> picks;
+    for (const Place& place : places) picks.push_back(random_below(place.key(), 0, rows.rows()));
+    return rows.pick(picks);
+  };
+}
 
 Scenario page_edges() {
   return {{{1, 20}, {63, 6}, {64, 5}, {700, 9}, {65, 4}},
@@ -346,26 +484,32 @@ Scenario long_context(int tokens) {
             .concurrency = 1}}};
 }
 
-void check_mixer(Rig& rig, const Mixer& mixer, const Scenario& scenario) {
-  const Selection selection(scenario.sequences, mixer.judge_every);
+Grid check_mixer(Rig& rig, const Mixer& mixer, const Scenario& scenario) {
+  const Selection selection(scenario.sequences, scenario.gaps, mixer.judge_every);
+  const Schedule& first = scenario.schedules[0];
   const auto expected = on_reference([&](Rig& judge) {
-    Runner runner(judge, mixer, scenario.sequences, selection, true);
+    Runner runner(judge, mixer, scenario, selection, true);
     const Schedule plain{.chunk = 1024, .replay = Schedule::kAll};
-    return std::vector{runner.run(plain).pick(selection.judged())};
+    return std::vector{runner.run(mixer.looks_ahead ? first : plain).pick(selection.judged())};
   });
 
   SCOPED_TRACE("Row s2@65g is sequence 2 at position 65, which was generated.");
-  Runner runner(rig, mixer, scenario.sequences, selection, false);
-  const Schedule& first = scenario.schedules[0];
-  const Grid result = runner.run(first);
+  Runner runner(rig, mixer, scenario, selection, false);
+  const auto name_row = [&](int row) { return selection.name(row); };
+  Grid result = runner.run(first);
   expect_close(result.pick(selection.judged()), expected[0], mixer.tolerance,
                "out, " + first.name + ", against the reference",
                [&](int row) { return selection.name(selection.judged()[row]); });
   for (const Schedule& schedule : std::span(scenario.schedules).subspan(1)) {
-    expect_same_bits(runner.run(schedule), result,
-                     str("Bits '{}' against '{}'", schedule.name, first.name),
-                     [&](int row) { return selection.name(row); });
+    Grid other = runner.run(schedule);
+    if (schedule.fills_gaps) hide_gaps(other, result, selection, scenario.gaps, mixer.window);
+    expect_same_bits(other, result, str("Bits '{}' against '{}'", schedule.name, first.name),
+                     name_row);
   }
+  if (mixer.rounding != Rounding::kNone) {
+    expect_rounded(runner.run(first, true), result, mixer.rounding, "The rounded out", name_row);
+  }
+  return result;
 }
 
 }  // namespace plait::conformance

@@ -32,7 +32,7 @@ Grid Rig::download(const void* from, DType dtype, int rows, int cols) const {
   return grid;
 }
 
-size_t Rig::run(const std::function<void()>& ops, Launch launch) {
+size_t Rig::run(const std::function<void()>& ops, Launch launch, const Repeats& repeats) {
   Scratch& scratch = backend_.scratch();
   scratch.start_measuring();
   ops();
@@ -43,10 +43,13 @@ size_t Rig::run(const std::function<void()>& ops, Launch launch) {
   auto* memory = scratch.scope().take_array<uint8_t>(bytes + guard.size());
   device().fill(memory, kPoison, bytes + guard.size());
   const auto graph = launch == Launch::kFromGraph ? device().capture(ops) : nullptr;
-  if (graph) {
-    graph->replay();
-  } else {
-    ops();
+  for (int i = 0; i < repeats.count; ++i) {
+    if (graph) {
+      graph->replay();
+    } else {
+      ops();
+    }
+    if (repeats.after_each) repeats.after_each(i);
   }
   download(guard.data(), memory + bytes, guard.size());
   EXPECT_TRUE(is_poison(guard)) << "An op wrote past the " << bytes

@@ -13,6 +13,12 @@ namespace plait::conformance {
 
 enum class Launch : uint8_t { kDirect, kFromGraph };
 
+// Launches of the same ops, or of one graph, with no wait for the device between them.
+struct Repeats {
+  int count = 1;
+  std::function<void(int)> after_each;
+};
+
 // It lasts for one test, and owns the constants and weights that the test loads.
 class Rig {
  public:
@@ -43,7 +49,8 @@ class Rig {
   Grid download(const void* from, DType dtype, int rows, int cols) const;
 
   // Dry-runs `ops`, then runs them in just the scratch that they asked for, and returns its size.
-  size_t run(const std::function<void()>& ops, Launch launch = Launch::kDirect);
+  size_t run(const std::function<void()>& ops, Launch launch = Launch::kDirect,
+             const Repeats& repeats = {});
 
  private:
   Backend& backend_;

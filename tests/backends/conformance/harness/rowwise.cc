@@ -42,7 +42,7 @@ bool expect_same_rows(const RowwiseOp& op, const Outcome& got, const Outcome& wa
 
 }  // namespace
 
-void check_rowwise(Rig& rig, const RowwiseOp& op) {
+std::vector<Grid> check_rowwise(Rig& rig, const RowwiseOp& op) {
   std::vector<int> all(op.operands[0].values.rows());
   std::iota(all.begin(), all.end(), 0);
   const auto expected = on_reference(
@@ -68,7 +68,7 @@ void check_rowwise(Rig& rig, const RowwiseOp& op) {
   constexpr size_t kMaxReports = 2;
   std::vector<int> failed;
   size_t scratch_bytes = 0;
-  for (const int rows : {1, 2, 3, 4, 5, 8, 9, 17, 33, 64, 65, 130, 300, 1100}) {
+  for (const int rows : op.row_counts) {
     if (rows > op.max_rows) break;
     std::vector<int> picks(rows);
     for (int row = 0; row < rows; ++row) {
@@ -91,6 +91,7 @@ void check_rowwise(Rig& rig, const RowwiseOp& op) {
   }
   EXPECT_TRUE(failed.empty()) << "Bits differ at these row counts: "
                               << testing::PrintToString(failed);
+  return first.operands;
 }
 
 }  // namespace plait::conformance

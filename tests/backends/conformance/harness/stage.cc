@@ -68,6 +68,12 @@ void Stage::give_pages(int slot, int tokens) {
   writer_.patch(SlotTable::kPages, slot, first, std::span(pages).subspan(first));
 }
 
+void Stage::share_pages(int from_slot, int to_slot, int tokens) {
+  pages_[to_slot].assign(pages_[from_slot].begin(),
+                         pages_[from_slot].begin() + tokens / kPageTokens);
+  writer_.patch(SlotTable::kPages, to_slot, 0, pages_[to_slot]);
+}
+
 void Stage::add_snapshot(int row, int slot) {
   for (int i = 0; i < layout_.state_blocks(); ++i) state_blocks_[slot].push_back(take_block());
   writer_.add_snapshot(row, slot, state_blocks_[slot]);
@@ -81,7 +87,8 @@ void Stage::copy_state(int from_slot, int to_slot) {
   rig_.device().copy_blocks({slots().arena, slots().arena, layout_.block_bytes(), copies});
 }
 
-void Stage::run_step(const std::function<void()>& ops, int padding, Launch launch) {
+void Stage::run_step(const std::function<void()>& ops, int padding, Launch launch,
+                     const Repeats& repeats) {
   StepShape& shape = batch_.shape = writer_.shape();
   for (int* count :
        {&shape.rows, &shape.seqs, &shape.generating_rows, &shape.generating_seqs, &shape.samples}) {
@@ -90,6 +97,7 @@ void Stage::run_step(const std::function<void()>& ops, int padding, Launch launc
   PLAIT_CHECK(shape.rows <= kMaxRows);
   batch_.prompts = writer_.prompts();
   batch_.snapshots = writer_.snapshots();
+  batch_.histories = writer_.histories();
 
   static std::vector<std::byte> descriptor(size_t{1} << 20);
   const size_t bytes = writer_.write(descriptor);
@@ -100,9 +108,10 @@ void Stage::run_step(const std::function<void()>& ops, int padding, Launch launc
         rig_.backend().begin_step({static_cast<const StepHeader*>(on_device.get()), &batch_});
         ops();
       },
-      launch);
+      launch, repeats);
   batch_.prompts = {};
   batch_.snapshots = {};
+  batch_.histories = {};
   writer_.clear();
 }
 

@@ -21,11 +21,15 @@ class Stage {
   const SlotTables& slots() const { return batch_.slots; }
   const Batch& batch() const { return batch_; }
 
+  bool has_state_blocks(int slot) const { return !state_blocks_[slot].empty(); }
+
   // Describes the next step.
   StepWriter& writer() { return writer_; }
   // These add to the next step's patches.
   void give_state_blocks(int slot);
   void give_pages(int slot, int tokens);
+  // As a hit in the prefix cache does. `to_slot` has no pages yet.
+  void share_pages(int from_slot, int to_slot, int tokens);
   // Gives `slot` state blocks, for the state after this row of the next step.
   void add_snapshot(int row, int slot);
 
@@ -33,7 +37,8 @@ class Stage {
   void copy_state(int from_slot, int to_slot);
 
   // Runs begin_step with this many padding sequences, then `ops`. Clears the writer.
-  void run_step(const std::function<void()>& ops, int padding = 0, Launch launch = Launch::kDirect);
+  void run_step(const std::function<void()>& ops, int padding = 0, Launch launch = Launch::kDirect,
+                const Repeats& repeats = {});
 
   // Fails the test if the arena has changed outside these declarations' share of the given blocks.
   void expect_only_written(std::span<const StateId> ids);

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 
 #include "backends/reference/backend.h"
@@ -47,11 +49,24 @@ class ConformanceTest : public testing::Test {
   Subject& subject_;
 };
 
+// Their code in ops/host/ is the same whatever the CPU's instruction set.
+bool ignores_instruction_set(std::string_view op) {
+  constexpr std::array kOps{"mx_norm",          "mix_streams",  "gate_streams",  "pool_groups",
+                            "store_entries",    "turn_queries", "score_entries", "choose_entries",
+                            "sparse_attention", "ngrams"};
+  return std::ranges::find(kOps, op) != kOps.end();
+}
+
 void add_tests(Subject& subject, bool everything) {
   for (Entry& entry : entries()) {
+    const std::string name = entry.op + "." + entry.name;
+    const auto in_name = [&](const std::string& part) { return name.find(part) != name.npos; };
+    if (std::ranges::any_of(subject.target.lacks, in_name)) continue;
     const bool too_large = entry.name.starts_with("large_") && !subject.target.is_gpu;
     const bool circular = subject.target.name == "reference" && entry.judge == Case::kReference;
-    if ((too_large || circular) && !everything) continue;
+    const bool repeated =
+        subject.target.name.starts_with("cpu_") && ignores_instruction_set(entry.op);
+    if ((too_large || circular || repeated) && !everything) continue;
     testing::RegisterTest((subject.target.name + "/" + entry.op).c_str(), entry.name.c_str(),
                           nullptr, nullptr, __FILE__, __LINE__,
                           [&] { return new ConformanceTest(entry, subject); });
@@ -60,7 +75,7 @@ void add_tests(Subject& subject, bool everything) {
 
 int run_suite(bool everything) {
   std::deque<Subject> subjects;
-  subjects.push_back({{.name = "reference", .make = reference::make_backend}});
+  subjects.push_back({{.name = "reference", .make = reference::make_backend, .lacks = {}}});
   for (Target& target : targets()) subjects.push_back({std::move(target)});
   for (Subject& subject : subjects) add_tests(subject, everything);
   return RUN_ALL_TESTS();

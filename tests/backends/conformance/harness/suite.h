@@ -21,6 +21,8 @@ struct Target {
   std::function<std::optional<std::string>()> unavailable_reason = [] { return std::nullopt; };
   bool is_gpu = false;
   bool short_fp8_sums = false;
+  // It has no kernels for a case if OP.CASE has any of these in it.
+  std::vector<std::string> lacks = {"e5m2"};
 };
 
 // The back ends in this build, apart from the reference.

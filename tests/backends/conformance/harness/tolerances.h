@@ -44,6 +44,17 @@ inline Tolerance carried_into(const MatrixShape& shape, const Tolerance& inputs)
   return {.mean = shape.gated ? 2 * mean : mean, .peak = bytes ? 0x1p-2 : 0x1p-5};
 }
 
+// The same rule for the ops of DeepSeek's family, which name their roundings. E2M1 values are up to
+// half of themselves apart.
+inline Tolerance carried_through(Rounding rounding, const Tolerance& inputs) {
+  const double step = rounding == Rounding::kNone ? 0x1p-7
+                      : rounding == Rounding::kF8 ? 0x1p-3
+                                                  : 0x1p-1;
+  return {.mean = inputs.mean + std::sqrt(inputs.mean * step),
+          .peak = (rounding == Rounding::kNone ? 4 : 2) * step,
+          .across_rows = inputs.across_rows};
+}
+
 // Probabilities are each off by up to half a BF16 step. An element of q or k that rounds the other
 // way moves a score by up to about 2⁻⁵.
 inline constexpr Tolerance kAttention{.mean = 0x1p-8, .peak = 0x1p-5};

@@ -13,6 +13,8 @@ namespace {
 
 using Bytes = std::vector<uint8_t>;
 
+constexpr int kFiniteE4M3Sizes = 127;
+
 float limit_for(const MatrixShape& shape) {
   return std::sqrt(3.0F / static_cast<float>(shape.cols));
 }
@@ -45,7 +47,7 @@ class PartMaker {
 
   MatrixSource source() {
     MatrixSource source{.shape = shape_};
-    const int first_rows = shape_.format == WeightFormat::kFP8Block ? kScaleBlock : 37;
+    const int first_rows = shape_.scale_rows() > 1 ? shape_.scale_rows() : 37;
     for (int section = 0; section < shape_.sections(); ++section) {
       for (int first = 0; first < shape_.section_rows(); first += source.parts.back().rows) {
         const int rest = shape_.section_rows() - first;
@@ -80,10 +82,11 @@ class PartMaker {
   DType element_dtype() const {
     if (shape_.format == WeightFormat::kBF16) return stored_;
     if (shape_.format == WeightFormat::kInt8Row) return DType::kI8;
+    if (shape_.e5m2) return DType::kF8E5M2;
     return bits_of(shape_.format) == 8 ? DType::kF8E4M3 : DType::kU8;
   }
 
-  // An element, or a byte that holds two.
+  // An element, or a byte that holds two, or an E5M2 element's code.
   float next_value() {
     if (bits_of(shape_.format) == 4) {
       const uint32_t low = next_nibble();
@@ -92,6 +95,10 @@ class PartMaker {
     const uint64_t index = index_++;
     const float unit = dummy_unit(seed_, index);
     if (shape_.format == WeightFormat::kBF16) return unit * limit_for(shape_);
+    if (shape_.microscaled && varied_) {
+      return std::copysign(e4m3_to_float(random_below(~seed_, index, kFiniteE4M3Sizes)), unit);
+    }
+    if (shape_.e5m2) return static_cast<float>(dummy_e5m2(unit));
     if (shape_.format != WeightFormat::kInt8Row) return unit * kE4M3Max;
     return varied_ ? static_cast<float>(random_below(seed_, index, 256) - 128) : unit * 127;
   }
@@ -104,8 +111,7 @@ class PartMaker {
   void add_group_scales(MatrixPart& part, Storage& storage) {
     const bool nvfp4 = shape_.format == WeightFormat::kNVFP4;
     const int groups = ceil_div(shape_.cols, shape_.scale_cols());
-    const int rows =
-        shape_.format == WeightFormat::kFP8Block ? ceil_div(part.rows, kScaleBlock) : part.rows;
+    const int rows = ceil_div(part.rows, shape_.scale_rows());
     std::vector<float> scales = scales_around(nvfp4 ? 1 : scale(), rows * groups);
     for (int row = 0; nvfp4 && varied_ && row < rows; ++row) {
       // Block scales span all of E4M3, with its subnormals.
@@ -113,9 +119,11 @@ class PartMaker {
       for (int group = 0; group < groups; ++group) scales[row * groups + group] *= shift;
       storage.row_scales[row] /= shift;
     }
-    part.scale_dtype = nvfp4                                   ? DType::kF8E4M3
-                       : shape_.format == WeightFormat::kMXFP4 ? DType::kE8M0
-                                                               : stored_;
+    for (size_t i = 0; shape_.microscaled && varied_ && i < scales.size(); ++i) {
+      scales[i] = std::ldexp(scale(), random_below(seed_ + index_, i, 4) - 2);
+    }
+    const bool powers = shape_.microscaled || shape_.format == WeightFormat::kMXFP4;
+    part.scale_dtype = nvfp4 ? DType::kF8E4M3 : powers ? DType::kE8M0 : stored_;
     part.scales = keep_unaligned(storage.scales, scales, part.scale_dtype);
     if (!shape_.zeros) return;
     std::vector<float> zeros(scales.size(), kInt4Zero);
@@ -144,7 +152,8 @@ class PartMaker {
 
 MatrixShape Format::shape(int count, int rows, int cols, bool gated) const {
   const bool whole_row = weights == WeightFormat::kInt4 && group == 0;
-  return {weights, count, rows, cols, gated, input, whole_row ? cols : group, zeros};
+  return {weights, count,       rows, cols, gated, input, whole_row ? cols : group,
+          zeros,   microscaled, e5m2};
 }
 
 Weights Weights::random(uint64_t seed, const MatrixShape& shape, DType stored) {

@@ -16,6 +16,8 @@ struct Format {
   int group = 0;  // kInt4: 0 is the whole row.
   bool zeros = false;
   DType stored = DType::kBF16;  // Elements for kBF16; scales for kFP8Block and kInt4.
+  bool microscaled = false;
+  bool e5m2 = false;
 
   MatrixShape shape(int count, int rows, int cols, bool gated = false) const;
   // The next width that the format allows.
@@ -40,6 +42,9 @@ inline constexpr Format kFP8Row{"fp8_row_dynamic", WeightFormat::kFP8Row};
 inline constexpr Format kFP8RowStatic{
     "fp8_row_static", WeightFormat::kFP8Row, {InputRule::kStatic, kStaticRange / kE4M3Max}};
 inline constexpr Format kFP8RowA16{"fp8_row_a16", WeightFormat::kFP8Row, kUnquantized};
+inline constexpr Format kE5M2{.name = "e5m2", .weights = WeightFormat::kFP8Block, .e5m2 = true};
+inline constexpr Format kE5M2RowA16{
+    .name = "e5m2_row_a16", .weights = WeightFormat::kFP8Row, .input = kUnquantized, .e5m2 = true};
 inline constexpr Format kInt8{"int8_dynamic", WeightFormat::kInt8Row};
 inline constexpr Format kInt8Static{
     "int8_static", WeightFormat::kInt8Row, {InputRule::kStatic, kStaticRange / 127}};
@@ -58,12 +63,17 @@ inline constexpr Format kInt4Row{"int4_channel_f32", WeightFormat::kInt4, {}, 0,
 inline constexpr Format kInt4RowZeros{"int4_channel_zeros", WeightFormat::kInt4, {}, 0, true};
 inline constexpr Format kNVFP4{"nvfp4", WeightFormat::kNVFP4};
 inline constexpr Format kMXFP4{"mxfp4", WeightFormat::kMXFP4};
+// For the ops of ops/microscaled.h.
+inline constexpr Format kMicroFP8{
+    .name = "fp8", .weights = WeightFormat::kFP8Tile, .microscaled = true};
+inline constexpr Format kMicroFP4{
+    .name = "fp4", .weights = WeightFormat::kMXFP4, .microscaled = true};
 
 // Those that get one common set of cases. kBF16 and kFP8 have their own.
 inline constexpr Format kFormats[] = {
-    kFP8A16,         kFP8Row,        kFP8RowStatic, kFP8RowA16,    kInt8,    kInt8Static,
-    kInt8StaticZero, kInt8A16,       kInt4G32,      kInt4G32Zeros, kInt4G64, kInt4G96Zeros,
-    kInt4G128,       kInt4G128Zeros, kInt4Row,      kInt4RowZeros, kNVFP4,   kMXFP4};
+    kFP8A16,  kFP8Row,       kFP8RowStatic, kFP8RowA16, kInt8,         kInt8Static, kInt8StaticZero,
+    kInt8A16, kInt4G32,      kInt4G32Zeros, kInt4G64,   kInt4G96Zeros, kInt4G128,   kInt4G128Zeros,
+    kInt4Row, kInt4RowZeros, kNVFP4,        kMXFP4,     kE5M2,         kE5M2RowA16};
 // Those that get a real model's sizes too.
 inline constexpr Format kLargeFormats[] = {kFP8Row,   kFP8RowA16,    kInt8,  kInt8StaticZero,
                                            kInt4G128, kInt4G32Zeros, kNVFP4, kMXFP4};

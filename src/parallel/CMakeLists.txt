@@ -1,0 +1,1 @@
+plait_library(parallel DEPS ops)

@@ -1,0 +1,1 @@
+plait_test(xpu DEPS xpu parallel trace)

@@ -1,0 +1,1 @@
+plait_test(parallel DEPS parallel)
