@@ -47,7 +47,8 @@ race_cases=(
   score.vocabulary257 steer.vocabulary257 filter.vocabulary2003 begin_step.sequences_9
   linear.int8_dynamic_gated linear.int4_g128_gated linear.nvfp4_bias moe.int4_g128_whole_blocks
   gated_delta.bf16_drafts_7 attention.mask_window_whole_block 'drafts.*' shift_rows.page_edges
-  mx_experts.tiny_rounds mix_streams.width32 sparse_attention.packed_heads4_window16_top12
+  mx_experts.tiny_rounds mix_streams.width32 sparse_attention.packed_heads64_window5_top3_ratio2
+  mx_linear.fp4_k512_n256 choose_entries.top12_candidates
   'merge_choices.*' attention.dealt2_dim256_gated 'digest.*'
 )
 

@@ -29,8 +29,11 @@ void ActivationCheck::take_drafts(const TakeDraftsArgs& args) {
 
 void ActivationCheck::linear(const LinearArgs& args) {
   const auto before = args.accumulate ? read(args.projection.out) : std::vector<float>();
+  const std::vector<float> x = read(args.x);
   inner_.linear(args);
-  look("linear", args.projection.out, before);
+  // A compressor hands on zeros for a row whose group is still open.
+  if (std::ranges::any_of(x, [](float value) { return value != 0; }))
+    look("linear", args.projection.out, before);
 }
 
 void ActivationCheck::attention(const AttentionArgs& args) {

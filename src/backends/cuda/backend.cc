@@ -26,8 +26,7 @@ class CudaBackend final : public Backend {
   Matrix load_matrix(const MatrixSource& source) override { return loader_.load(source); }
   std::string describe_kernel(const MatrixShape& shape) const override {
     if (shape.microscaled) {
-      return str("{} in BF16, expanded in registers",
-                 queue_.hopper() ? "mma.sync and wgmma" : "mma.sync");
+      return str("{} in BF16, expanded in registers", queue_.hopper() ? "wgmma" : "mma.sync");
     }
     const PackedMatrix packed = PackedMatrix::of({.shape = shape});
     if (packed.expanded) return "mma.sync in BF16, expanded in registers";

@@ -197,6 +197,9 @@ Scenario in_blocks(const Schedule& cut) {
 const Case kCases[] = {
     attention("dealt2_packed_ratio2",
               {.heads = 4, .window = 16, .packed = true, .selected = 40, .ratio = 2, .deal = {1}}),
+    attention("dealt2_packed_heads18",
+              {.heads = 18, .window = 5, .packed = true, .selected = 9, .deal = {1}},
+              {{{70, 3}, {2, 9}}, entry_edges(0).schedules}),
     attention("dealt4_bf16_runs_of_2", {.heads = 2, .window = 3, .selected = 5, .deal = {2, 1}}),
     attention("bf16_heads4_window16", {4, 16}),
     attention("bf16_heads3_window1", {3, 1}),
@@ -223,6 +226,8 @@ const Case kCases[] = {
     attention("bf16_narrowed_far_away", {3, 16}, far_away()),
 
     attention("large_packed_flash", {64, 128, true, 512, 1, 0, false, 13}, long_answer(700)),
+    attention("large_packed_heads66_window200_top600", {66, 200, true, 600, 1, 0, false, 29},
+              {{{650, 3}}, {{.name = "whole"}, {.name = "in chunks of 192", .chunk = 192}}}),
     attention("large_bf16_flash_ratio2", {64, 128, false, 512, 2, 0, false, 13}, entry_edges(300)),
     attention("large_packed_flash_drafts_5", {64, 128, true, 512, 2, 5, false, 13}, withdrawing(5)),
     attention("large_packed_flash_whole_block", {64, 128, true, 0, 1, 5, true, 13},

@@ -172,9 +172,8 @@ __device__ __forceinline__ void store_transposed(Tile<kColumns>& tile, int row, 
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      uint32_t pair;
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(fragment[i]));
-      tile.pair(16 * row + i / 2 * 8 + lane / 4, 2 * column + i % 2, lane % 4) = pair;
+      tile.pair(16 * row + i / 2 * 8 + lane / 4, 2 * column + i % 2, lane % 4) =
+          transposed(fragment[i]);
     }
   }
 }

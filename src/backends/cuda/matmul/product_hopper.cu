@@ -28,8 +28,7 @@ __device__ __forceinline__ void prefetch_row_scales(const Product& p, const Tile
   const int col = threadIdx.x % kWarpSize * (2 * kHalf / kWarpSize);
   const int index = p.weight.gated ? col / kHalf * padded + tile.first_col + col % kHalf
                                    : min(tile.first_col + col, padded - 1);
-  asm volatile(
-      "prefetch.global.L1 [%0];" ::"l"(tile.weight->row_scales + tile.section * padded + index));
+  prefetch_to_l1(tile.weight->row_scales + tile.section * padded + index);
 }
 
 // Integer sums have no order to keep, so they stay in the tensor cores' accumulators, and a block

@@ -30,43 +30,79 @@ struct RouteParams {
 
 __device__ float score_of(float logit) { return sqrtf(logit > 20 ? logit : log1pf(expf(logit))); }
 
-// By a warp. A lane has every 32nd expert.
+// By a warp, in which a lane has every 32nd expert. Lane i returns the choice for slot i.
 template <int kEach>
-__device__ void route_row(const RouteParams& p, int row) {
-  const int top_k = p.ids.cols;
-  const float* logits = element_of<float>(p.logits, row);
+__device__ int choose_experts(const uint32_t* all_ranks, int experts, int top_k) {
   uint32_t ranks[kEach];  // 0 for an expert that is absent or taken.
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int expert = min(kWarpSize * i + lane_id(), p.logits.cols - 1);
-    const uint32_t rank = rank_of(score_of(logits[expert]) + p.bias[expert]);
-    ranks[i] = kWarpSize * i + lane_id() < p.logits.cols ? rank : 0;
-  }
+  for (int i = 0; i < kEach; ++i)
+    ranks[i] = kWarpSize * i + lane_id() < experts ? all_ranks[kWarpSize * i + lane_id()] : 0;
   int own = 0;
+#pragma unroll 1
   for (int slot = 0; slot < top_k; ++slot) {
     uint32_t best = 0;
-    int chosen = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (ranks[i] > best) best = ranks[i], chosen = kWarpSize * i + lane_id();
-    }
-    chosen = __reduce_min_sync(kAllLanes,
-                               best == __reduce_max_sync(kAllLanes, best) ? chosen : kThreads);
+    for (const uint32_t rank : ranks) best = max(best, rank);
+    best = __reduce_max_sync(kAllLanes, best);
+    uint32_t holders = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) holders |= (ranks[i] == best ? 1U : 0U) << i;
+    const int chosen = __reduce_min_sync(
+        kAllLanes, holders == 0 ? kThreads : kWarpSize * (__ffs(holders) - 1) + lane_id());
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (chosen == kWarpSize * i + lane_id()) ranks[i] = 0;
     }
     if (slot == lane_id()) own = chosen;
   }
-  const float score = lane_id() < top_k ? score_of(logits[own]) : 0;
-  const float total = lane_sum(score);
-  if (lane_id() >= top_k) return;
-  *element_of<int32_t>(p.ids, row, lane_id()) = own;
-  p.weights[row * top_k + lane_id()] = p.scale * (top_k > 1 ? score / (total + 1e-20F) : score);
+  return own;
 }
 
-// By a block, in which thread e keeps the books of the bank's expert e.
-__device__ void sort_slots(const RouteParams& p) {
+// A lone row's slots need no sorting. By a warp, in which lane i has slot i.
+__device__ void list_slots(const RouteParams& p, int id, float weight) {
+  const int top_k = p.ids.cols;
+  const bool held = lane_id() < top_k && p.held.holds(id);
+  const uint32_t holders = __ballot_sync(kAllLanes, held);
+  if (held) {
+    const int place = 1 + __popc(holders & ((1U << lane_id()) - 1));
+    p.lists.tiles[place] = {id - p.held.first, place, 1};
+    p.lists.slots[place] = lane_id();
+    p.lists.weights[place] = weight;
+  }
+  if (const int unused = 1 + __popc(holders) + lane_id(); unused < p.tiles)
+    p.lists.tiles[unused] = {};
+  if (lane_id() == 0) p.lists.slots[0] = top_k, p.lists.weights[0] = p.shared_share;
+}
+
+// A block for each row, and a thread for each expert.
+template <int kEach>
+__global__ void __launch_bounds__(kEach* kWarpSize)
+    mx_route_kernel(const __grid_constant__ RouteParams p) {
+  __shared__ float scores[kEach * kWarpSize];
+  __shared__ uint32_t ranks[kEach * kWarpSize];
+  const int row = blockIdx.x;
+  const int top_k = p.ids.cols;
+  const int expert = min(static_cast<int>(threadIdx.x), p.logits.cols - 1);
+  allow_next();
+  const float bias = p.bias[expert];
+  wait_for_previous();
+  scores[threadIdx.x] = score_of(*element_of<float>(p.logits, row, expert));
+  ranks[threadIdx.x] = rank_of(scores[threadIdx.x] + bias);
+  __syncthreads();
+  if (warp_id() > 0) return;
+  const int id = choose_experts<kEach>(ranks, p.logits.cols, top_k);
+  const float score = lane_id() < top_k ? scores[id] : 0;
+  const float total = lane_sum(score);
+  const float weight = p.scale * (top_k > 1 ? score / (total + 1e-20F) : score);
+  if (lane_id() < top_k) {
+    *element_of<int32_t>(p.ids, row, lane_id()) = id;
+    p.weights[row * top_k + lane_id()] = weight;
+  }
+  if (p.ids.rows == 1) list_slots(p, id, weight);
+}
+
+// One block, in which thread e keeps the books of the bank's expert e.
+__global__ void __launch_bounds__(kThreads) mx_sort_kernel(const __grid_constant__ RouteParams p) {
   __shared__ int places[kThreads];
   __shared__ int sums[kWarps];
   __shared__ int used_tiles;
@@ -74,7 +110,9 @@ __device__ void sort_slots(const RouteParams& p) {
   const int top_k = p.ids.cols;
   const int thread = threadIdx.x;
   const auto expert_of = [&](int i) { return *element_of<int32_t>(p.ids, i / top_k, i % top_k); };
+  allow_next();
   places[thread] = 0;
+  wait_for_previous();
   __syncthreads();
 #pragma unroll 4
   for (int i = thread; i < rows * top_k; i += kThreads) {
@@ -103,21 +141,6 @@ __device__ void sort_slots(const RouteParams& p) {
     p.lists.slots[row] = row * (top_k + 1) + top_k;
     p.lists.weights[row] = p.shared_share;
   }
-}
-
-// A lone block also sorts.
-template <int kEach>
-__global__ void __launch_bounds__(kThreads) mx_route_kernel(const __grid_constant__ RouteParams p) {
-  allow_next();
-  wait_for_previous();
-  if (const int row = blockIdx.x * kWarps + warp_id(); row < p.ids.rows) route_row<kEach>(p, row);
-  if (gridDim.x == 1) sort_slots(p);
-}
-
-__global__ void __launch_bounds__(kThreads) mx_sort_kernel(const __grid_constant__ RouteParams p) {
-  allow_next();
-  wait_for_previous();
-  sort_slots(p);
 }
 
 struct SumParams {
@@ -181,8 +204,8 @@ void mx_experts(Queue& queue, const MxExpertsArgs& args) {
   const Tensor results = scope.take(slots, args.x.cols);
 
   queue.launch(experts <= 12 * kWarpSize ? mx_route_kernel<12> : mx_route_kernel<kWarps>,
-               {.grid = dim3(ceil_div(rows, kWarps)), .threads = kThreads}, route);
-  if (rows > kWarps) queue.launch(mx_sort_kernel, {.threads = kThreads}, route);
+               {.grid = dim3(rows), .threads = round_up(experts, kWarpSize)}, route);
+  if (rows > 1) queue.launch(mx_sort_kernel, {.threads = kThreads}, route);
   mx::multiply(queue, {gate_up, args.x, inner, args.rounds, rows, tile_rows, tiles, lists,
                        mx::Packed::of(*args.shared.gate_up), args.ids.cols + 1, args.limit});
   mx::multiply(queue, {mx::Packed::of(*args.routed.down), inner, results, false, rows, tile_rows,

@@ -1,13 +1,14 @@
-// What both products do with a panel: four warps expand its slabs, and then write its results.
+// What all products do with a panel: four warps expand its slabs, and then write its results.
 #pragma once
 
 #include "backends/cuda/microscaled/codes.cuh"
 #include "backends/cuda/microscaled/product.h"
-#include "backends/cuda/ptx/hopper.cuh"
 #include "backends/cuda/ptx/vectors.cuh"
+#include "backends/cuda/ptx/wgmma_registers.cuh"
 
 namespace plait::cuda::mx {
 
+inline constexpr int kSwizzleBytes = 1024;
 // In shared memory a row of x is a slab wide, and swizzled as ptx/hopper.cuh describes.
 inline constexpr int kLineBytes = 2 * kSlabCols;
 
@@ -59,6 +60,18 @@ __device__ __forceinline__ void expand_slab(const std::byte* slab, uint32_t (&ou
     for (int pair = 0; pair < 4; ++pair)
       out[2 * group + pair / 2][pair % 2 * 2 + row] = pairs[pair];
   }
+}
+
+// Starts those products on Hopper.
+template <int kCount>
+__device__ __forceinline__ void start_slab(float (&sums)[kCount], uint32_t (&weights)[4][4],
+                                           uint64_t x) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
+  wgmma_begin();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) wgmma_from_registers(sums, weights[step], x + 2 * step);
+  wgmma_commit();
 }
 
 // A panel's results, turned around in shared memory. A word is two outputs in BF16, or one gated

@@ -19,7 +19,8 @@ int choose_tile_rows(const Queue& queue, const Packed& weight, double rows, bool
 void multiply(Queue& queue, const Product& product) {
   PLAIT_CHECK(product.x.dtype == DType::kBF16 && product.out.dtype == DType::kBF16);
   PLAIT_CHECK(product.x.rows * product.x.stride / 8 < UINT32_MAX);
-  (product.tile_rows == kTallRows ? multiply_wgmma : multiply_mma)(queue, product);
+  if (!queue.hopper()) return multiply_mma(queue, product);
+  (product.tile_rows == kTallRows ? multiply_wgmma : multiply_ring)(queue, product);
 }
 
 }  // namespace mx

@@ -1,8 +1,8 @@
 // A product of microscaled weights and BF16 rows, cut into tiles of rows.
 //
 // Weights are expanded in registers and are the left operand, so a tile may have any height. Each
-// result is one chain of additions, 16 columns at a time from first to last. mma.sync and wgmma
-// make the same bits of that, so the choice of kernel and tile changes no result.
+// result is one chain of additions, 16 columns at a time from first to last. So the choice of
+// kernel and tile changes no result.
 #pragma once
 
 #include "backends/cuda/microscaled/packed.h"
@@ -77,6 +77,7 @@ void multiply(Queue& queue, const Product& product);
 
 // What `multiply` chooses between.
 void multiply_mma(Queue& queue, const Product& product);
+void multiply_ring(Queue& queue, const Product& product);
 void multiply_wgmma(Queue& queue, const Product& product);
 
 }  // namespace plait::cuda::mx

@@ -1,21 +1,14 @@
-// The microscaled product on every GPU, and for few rows.
+// The microscaled product on every GPU. Hopper has its own, so no kernel overlaps this one.
 // Work      A block of four warps for each panel and tile. A stage is two slabs.
 // Order     That of product.h.
 // Roofline  Memory. A block's share of it follows its bytes in flight, so FP8 and FP4 tiles that
 //           have as many stages end together.
-#include <algorithm>
-
 #include "backends/cuda/microscaled/panel.cuh"
 
 namespace plait::cuda::mx {
 namespace {
 
 constexpr int kThreads = kWarpgroupSize;
-
-struct Params {
-  Product product;
-  int prefetch_bytes;  // Of each panel, beyond its first stages, while the previous kernel runs.
-};
 
 template <int kRows>
 struct Stage {
@@ -90,24 +83,13 @@ __device__ __forceinline__ void multiply_stage(const Stage<kRows>& stage,
 }
 
 template <bool kFP4, int kRows, int kStages>
-__device__ __forceinline__ void run(const Params& params, const Tile& tile, int panel_index,
-                                    bool early, Stage<kRows>* stages, Results<kRows>& results) {
-  const Product& p = params.product;
+__device__ __forceinline__ void run(const Product& p, const Tile& tile, int panel_index,
+                                    Stage<kRows>* stages, Results<kRows>& results) {
   const std::byte* panel = p.panel(tile, panel_index);
   const int steps = p.weight.slabs / 2;
 #pragma unroll 1
   for (int step = 0; step < min(steps, kStages - 1); ++step)
     fetch_weights<kFP4>(stages[step].weights, panel, step);
-  if (early) {
-#if PLAIT_HOPPER
-    constexpr int kBytes = 2 * slab_bytes(kFP4);
-    const int ahead = panel_thread();
-    if (ahead * kBytes < params.prefetch_bytes && kStages - 1 + ahead < steps)
-      bulk_prefetch(panel + (kStages - 1 + ahead) * kBytes, kBytes);
-#endif
-    wait_for_previous();
-  }
-  allow_next();  // No sooner, since the next product may read the lists without waiting.
   const RowFetcher<kRows> rows(p, tile);
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) {
@@ -143,31 +125,26 @@ struct Shared {
 
 template <int kRows, int kStages>
 __global__ void __launch_bounds__(kThreads, kRows == 8 ? 5 : 2)
-    mx_mma_kernel(const __grid_constant__ Params params) {
+    mx_mma_kernel(const __grid_constant__ Product p) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& [stages, results] = *reinterpret_cast<Shared<kRows, kStages>*>(memory);
-  const Product& p = params.product;
-  const int index = blockIdx.x / p.weight.panels;
+  const Tile tile = p.tile(blockIdx.x / p.weight.panels);
   const int panel = blockIdx.x % p.weight.panels;
-  const bool early = p.foreseen(index);
-  if (!early) wait_for_previous();
-  const Tile tile = p.tile(index);
-  if (tile.rows == 0) return;  // The first tile has rows, and waits.
+  if (tile.rows == 0) return;
   if (p.fp4(tile)) {
-    run<true, kRows, kStages>(params, tile, panel, early, stages, results);
+    run<true, kRows, kStages>(p, tile, panel, stages, results);
   } else {
-    run<false, kRows, kStages>(params, tile, panel, early, stages, results);
+    run<false, kRows, kStages>(p, tile, panel, stages, results);
   }
 }
 
 template <int kRows, int kStages>
 void launch(Queue& queue, const Product& product) {
-  constexpr int kPrefetchBytes = 16 << 20;  // A third of an H100's L2.
   const int blocks = product.tiles * product.weight.panels;
   queue.launch(
       mx_mma_kernel<kRows, kStages>,
       {.grid = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared<kRows, kStages>)},
-      Params{product, kPrefetchBytes / std::max(blocks, 1)});
+      product);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "backends/cuda/microscaled/panel.cuh"
-#include "backends/cuda/ptx/wgmma_registers.cuh"
 
 namespace plait::cuda::mx {
 namespace {
@@ -15,7 +14,6 @@ namespace {
 constexpr int kStages = 4;
 constexpr int kConsumers = 2;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
-constexpr int kSwizzleBytes = 1024;
 
 struct Shared {
   std::byte x[kStages][kTallRows * kLineBytes];
@@ -27,13 +25,8 @@ struct Shared {
 
 #if PLAIT_HOPPER
 
-// Counts slabs through all of a block's tiles.
-struct Cursor {
-  uint32_t count = 0;
-
-  __device__ int stage() const { return count % kStages; }
-  __device__ uint32_t parity() const { return count / kStages % 2; }
-};
+// It runs on through all of a block's tiles.
+using Cursor = StageCursor<kStages>;
 
 // The block's shares, in turn.
 struct Share {
@@ -67,10 +60,10 @@ __device__ __forceinline__ void produce(const Product& p, Shared& shared) {
         p.panel(tile, min(share.first_panel + warp_id(), p.weight.panels - 1));
     const int bytes = slab_bytes(p.fp4(tile));
 #pragma unroll 1
-    for (int slab = 0; slab < p.weight.slabs; ++slab, ++cursor.count, weights += bytes) {
-      const int stage = cursor.stage();
-      const uint32_t full = shared_address(&shared.full[stage]);
-      barrier_wait(shared_address(&shared.empty[stage]), cursor.parity() ^ 1);
+    for (int slab = 0; slab < p.weight.slabs; ++slab, cursor.advance(), weights += bytes) {
+      const int stage = cursor.stage;
+      const uint32_t full = cursor.of(shared.full);
+      cursor.wait_until_free(shared.empty);
       if (lane_id() == 0) {
         barrier_expect(full, bytes);
         bulk_load(shared_address(shared.weights[stage][warp_id()]), weights, bytes, full);
@@ -90,17 +83,6 @@ __device__ __forceinline__ void produce(const Product& p, Shared& shared) {
   wait_copies<0>();
 }
 
-template <int kCount>
-__device__ __forceinline__ void start_slab(float (&sums)[kCount], uint32_t (&weights)[4][4],
-                                           uint64_t x) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(weights[i / 4][i % 4])::"memory");
-  wgmma_begin();
-#pragma unroll
-  for (int step = 0; step < 4; ++step) wgmma_from_registers(sums, weights[step], x + 2 * step);
-  wgmma_commit();
-}
-
 // No product runs on from one turn of the loop to the next. Its left operand would then count as
 // live throughout the kernel, and ptxas would serialise all products for lack of registers.
 template <bool kFP4, int kCount>
@@ -108,20 +90,20 @@ __device__ __forceinline__ void multiply_share(int slabs, Shared& shared, int co
                                                Cursor& cursor, float (&sums)[2][kCount]) {
   uint32_t weights[2][4][4];
   const auto begin_slab = [&] {
-    barrier_wait(shared_address(&shared.full[cursor.stage()]), cursor.parity());
-    expand_slab<kFP4>(shared.weights[cursor.stage()][2 * consumer], weights[0]);
+    cursor.wait(shared.full);
+    expand_slab<kFP4>(shared.weights[cursor.stage][2 * consumer], weights[0]);
   };
   begin_slab();
   pin_registers(sums[0]);
   pin_registers(sums[1]);
 #pragma unroll 1
   for (int left = slabs; left > 0; --left) {
-    const int stage = cursor.stage();
+    const int stage = cursor.stage;
     const uint64_t x = swizzled_operand(shared_address(shared.x[stage]));
     start_slab(sums[0], weights[0], x);
     expand_slab<kFP4>(shared.weights[stage][2 * consumer + 1], weights[1]);
     start_slab(sums[1], weights[1], x);
-    ++cursor.count;
+    cursor.advance();
     wgmma_wait<1>();
     if (left > 1) begin_slab();
     wgmma_wait<0>();

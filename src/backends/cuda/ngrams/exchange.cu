@@ -14,8 +14,6 @@ __device__ volatile T& uncached(T& value) {
 // No later kernel starts before it has ended, so those may read `asked` without waiting.
 __global__ void ask_kernel(const __grid_constant__ AskParams p) {
   wait_for_previous();
-  if (threadIdx.x == 0 && p.prompt_step != 0) uncached(p.mailbox->prompts_begun) = p.prompt_step;
-  if (p.rows == 0) return;
   for (int i = threadIdx.x; i < p.rows * kMostNgramTokens; i += kThreads) {
     const RowInfo row = p.batch.rows[i / kMostNgramTokens];
     const int back = i % kMostNgramTokens;
@@ -34,20 +32,27 @@ __global__ void ask_kernel(const __grid_constant__ AskParams p) {
   if (threadIdx.x == 0) uncached(p.mailbox->asked) = asked;
 }
 
+// One thread asks for all, since the bus answers such reads one at a time. The next kernel starts
+// only when the rows are there, so it may read them without waiting.
+__global__ void await_kernel(const __grid_constant__ AwaitParams p) {
+  const uint32_t target = uncached(*p.asked) - p.later_tables;
+  for (uint32_t answered = 0;; __nanosleep(500)) {
+    asm volatile("ld.acquire.sys.u32 %0, [%1];"
+                 : "=r"(answered)
+                 : "l"(&p.mailbox->answered)
+                 : "memory");
+    if (static_cast<int32_t>(answered - target) >= 0) break;
+  }
+  allow_next();
+  wait_for_previous();
+}
+
 __global__ void take_kernel(const __grid_constant__ TakeParams p) {
   allow_next();
-  if (threadIdx.x == 0) {
-    const uint32_t target = p.target + (p.base != nullptr ? uncached(*p.base) : 0);
-    for (uint32_t progress = 0;; __nanosleep(500)) {
-      asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(progress) : "l"(p.progress) : "memory");
-      if (static_cast<int32_t>(progress - target) >= 0) break;
-    }
-  }
-  __syncthreads();
   const int width = p.out.cols;
   const int own = 8 * (blockIdx.y * kThreads + threadIdx.x);
   const int col = min(own, width - 8);
-  const std::byte* entry = p.tray.entry(p.table, blockIdx.x);
+  const std::byte* entry = p.tray.entry(blockIdx.x);
   const uint2 codes = __ldcv(reinterpret_cast<const uint2*>(entry + col));
   const uint32_t code = __ldcv(reinterpret_cast<const uint8_t*>(entry + width + col / kMicroGroup));
   const float scale = code == 0 ? 0x1p-127F : from_e8m0(code);
@@ -67,6 +72,10 @@ __global__ void take_kernel(const __grid_constant__ TakeParams p) {
 
 void ask_for_rows(Queue& queue, const AskParams& params) {
   queue.launch(ask_kernel, {.threads = kThreads}, params);
+}
+
+void await_rows(Queue& queue, const AwaitParams& params) {
+  queue.launch(await_kernel, {.threads = 1}, params);
 }
 
 void take_rows(Queue& queue, const TakeParams& params) {

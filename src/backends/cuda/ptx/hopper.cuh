@@ -54,6 +54,26 @@ __device__ __forceinline__ bool barrier_test(uint32_t barrier, uint32_t parity) 
   return done != 0;
 }
 
+// Goes round a ring of stages. Each array of barriers has one for every stage.
+template <int kStages>
+struct StageCursor {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+  __device__ uint32_t of(const uint64_t* barriers) const {
+    return shared_address(barriers) + stage * sizeof(uint64_t);
+  }
+  __device__ void arrive(const uint64_t* barriers) const { barrier_arrive(of(barriers)); }
+  __device__ void wait(const uint64_t* barriers) const { barrier_wait(of(barriers), parity); }
+  // For the arrivals of the round before. In the first round it passes at once.
+  __device__ void wait_until_free(const uint64_t* barriers) const {
+    barrier_wait(of(barriers), parity ^ 1);
+  }
+};
+
 // Addresses and size are multiples of 16 bytes.
 __device__ __forceinline__ void bulk_load(uint32_t to, const void* from, uint32_t bytes,
                                           uint32_t barrier) {

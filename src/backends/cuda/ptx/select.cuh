@@ -9,6 +9,7 @@ namespace plait::cuda::selection {
 inline constexpr int kThreads = 1024;
 inline constexpr int kEach = 16;
 inline constexpr int kSpan = kThreads * kEach;
+inline constexpr int kMostKept = kSpan / 4;
 inline constexpr int kBins = 2 * kThreads;
 
 struct Cut {
@@ -49,20 +50,27 @@ __device__ __forceinline__ Cut find_cut(const uint32_t (&ranks)[kEach], int each
   return cut;
 }
 
-// rank_at(i) is above 0 for each i below `size`. Calls keep(place, i, rank) for the `kept` highest,
+// rank_at(i) is above 0 for each i below `size`. Calls keep(place, i) for the `kept` highest,
 // with ties to the lower i, and places in the order of i. There is at least one, and at most
-// `size`.
+// `size` and kMostKept. Loads overlap only if rank_at has no branch.
 template <typename RankAt, typename Keep>
 __device__ __forceinline__ void keep_best(int size, int kept, const RankAt& rank_at,
                                           const Keep& keep) {
+  constexpr int kAtOnce = 4;
   __shared__ int sums[kThreads / kWarpSize];
+  __shared__ uint16_t winners[kMostKept];
   const int each = ceil_div(size, kThreads);
   const int first = warp_id() * each * kWarpSize + lane_id();
-  uint32_t ranks[kEach];
+  uint32_t ranks[kEach] = {};
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int at = first + i * kWarpSize;
-    ranks[i] = i >= each || at >= size ? 0 : rank_at(at);
+  for (int run = 0; run < kEach; run += kAtOnce) {
+    if (run >= each) break;
+#pragma unroll
+    for (int i = run; i < run + kAtOnce; ++i) {
+      const int at = first + i * kWarpSize;
+      const uint32_t rank = rank_at(min(at, size - 1));
+      ranks[i] = i < each && at < size ? rank : 0;
+    }
   }
   const Cut cut = find_cut(ranks, each, kept, sums);
 
@@ -81,8 +89,11 @@ __device__ __forceinline__ void keep_best(int size, int kept, const RankAt& rank
     const int place = (before & 0xffff) + __popc(above & earlier) + min(ties, cut.ties);
     before += __popc(above) + (__popc(level) << 16);
     if (ranks[i] > cut.rank || (ranks[i] == cut.rank && ties < cut.ties))
-      keep(place, first + i * kWarpSize, ranks[i]);
+      winners[place] = first + i * kWarpSize;
   }
+  __syncthreads();
+#pragma unroll 1
+  for (int place = threadIdx.x; place < kept; place += kThreads) keep(place, winners[place]);
 }
 
 // The inverse of rank_of.

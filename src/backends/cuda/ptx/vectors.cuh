@@ -98,21 +98,31 @@ __device__ __forceinline__ float2 from_e4m3(uint32_t pair) {
   return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), __NV_E4M3));
 }
 
+// Eight BF16 values to Rounding::kF8, if `rounds`. `range` is the largest magnitude in their group.
+// Adding 24 times a value's power of two, or that of the least normal code, leaves it four bits.
+// That overflows from 2¹²³ on.
+__device__ __forceinline__ uint4 round_to_f8(uint4 piece, float range, bool rounds = true) {
+  constexpr uint32_t kBoth = 0x10001;
+  constexpr uint32_t k24 = 0x41c0 * kBoth;
+  const uint32_t least = (scale_code(Rounding::kF8, range) - 6) * (kBoth << 7);
+  const auto round = [&](uint32_t pair) {
+    asm("{.reg .b32 power, sum;"
+        "and.b32 power, %0, 0x7f807f80;"
+        "max.bf16x2 power, power, %1;"
+        "fma.rn.bf16x2 sum, power, %2, %0;"
+        "fma.rn.bf16x2 sum, power, %3, sum;"
+        "lop3.b32 %0, %0, 0x80008000, sum, 0xea;}"
+        : "+r"(pair)
+        : "r"(least), "r"(rounds ? k24 : 0), "r"(rounds ? k24 | 0x8000 * kBoth : 0));
+    return pair;
+  };
+  return {round(piece.x), round(piece.y), round(piece.z), round(piece.w)};
+}
+
 // To BF16, and then to Rounding::kF8 if `rounds`, which is the same for the whole warp.
 __device__ __forceinline__ uint4 round_piece(const float (&values)[8], bool rounds) {
   const uint4 piece = pack_bf16(values);
-  if (!rounds) return piece;
-  float rounded[8];
-  unpack_bf16(piece, rounded);
-  const uint32_t code = scale_code(Rounding::kF8, group_range<kMicroGroup>(rounded));
-  const float inverse = inverse_of_e8m0(code);
-#pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    const float2 pair = from_e4m3(to_e4m3(rounded[i] * inverse, rounded[i + 1] * inverse));
-    rounded[i] = pair.x * from_e8m0(code);
-    rounded[i + 1] = pair.y * from_e8m0(code);
-  }
-  return pack_bf16(rounded);
+  return rounds ? round_to_f8(piece, round_bf16(group_range<kMicroGroup>(values))) : piece;
 }
 
 // Unsigned numbers in the order of the floats. NaN is −∞, and there is one zero.

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) list_kernel(const __grid_constant__ 
   if (size <= 0) return;
   keep_best(
       size, min(size, kBestTokens), [&](int i) { return rank_of(fminf(logits[i], INFINITY)); },
-      [&](int place, int i, uint32_t) {
+      [&](int place, int i) {
         list[place] = {args.first_token + first + i, fminf(logits[i], INFINITY)};
       });
 }

@@ -12,7 +12,7 @@ namespace {
 
 using namespace selection;
 
-static_assert(4 * kMostChosen <= kSpan && kMostMerged <= kSpan);
+static_assert(kMostChosen <= kMostKept && kMostMerged <= kSpan);
 
 struct Params {
   ChooseEntriesArgs args;
@@ -27,21 +27,29 @@ PLAIT_HOST_DEVICE int winners_of(int count, int kept) {
   return count / kSpan * kept + (count % kSpan < kept ? count % kSpan : kept);
 }
 
-__device__ uint32_t first_rank(const ChooseEntriesArgs& args, int row, int index, int count) {
+// Who contends in a round.
+enum class Field { kEntries, kBlocksOfEight, kBlocks, kWinners };
+
+template <Field kField>
+__device__ __forceinline__ uint32_t rank_in(const Params& p, int row, int index, int count) {
+  const ChooseEntriesArgs& args = p.args;
+  if (kField == Field::kWinners) return *element_of<uint32_t>(args.work, row, p.from + 2 * index);
   const float* scores = element_of<float>(args.scores, row);
-  if (args.by_blocks == 0) return rank_of(scores[index]);
-  if (index == count - 1) return UINT32_MAX;
-  scores += index * args.scores_each();
+  if (kField == Field::kEntries) return rank_of(scores[index]);
+  // The last block always wins, and may be short.
+  if (kField == Field::kBlocks && index == count - 1) return UINT32_MAX;
   float best = -INFINITY;
-  if (args.scores_each() == 8 && args.scores.stride % 4 == 0) {
+  if (kField == Field::kBlocksOfEight) {
     float values[8];
-    load_values(scores, values);
+    load_values(scores + (index == count - 1 ? 0 : 8 * index), values);
 #pragma unroll
     for (const float value : values) best = fmaxf(best, value);
   } else {
-    for (int i = 0; i < args.scores_each(); ++i) best = fmaxf(best, scores[i]);
+#pragma unroll 1
+    for (int i = 0; i < args.scores_each(); ++i)
+      best = fmaxf(best, scores[index * args.scores_each() + i]);
   }
-  return rank_of(best);
+  return index == count - 1 ? UINT32_MAX : rank_of(best);
 }
 
 __device__ void write_choice(const ChooseEntriesArgs& args, int row, int place, int index,
@@ -50,6 +58,7 @@ __device__ void write_choice(const ChooseEntriesArgs& args, int row, int place, 
   if (args.merits.cols > 0) *element_of<float>(args.merits, row, place) = value_of(rank);
 }
 
+template <Field kField>
 __device__ __forceinline__ void play_span(const Params& p, int row, int span, int count) {
   const ChooseEntriesArgs& args = p.args;
   const int first = span * kSpan;
@@ -58,22 +67,20 @@ __device__ __forceinline__ void play_span(const Params& p, int row, int span, in
       reinterpret_cast<const uint2*>(element_of<uint32_t>(args.work, row, p.from)) + first;
   auto* winners =
       reinterpret_cast<uint2*>(element_of<uint32_t>(args.work, row, p.to)) + span * args.out.cols;
-  keep_best(
-      size, min(size, args.out.cols),
-      [&](int i) {
-        return p.round == 0 ? first_rank(args, row, first + i, count) : contenders[i].x;
-      },
-      [&](int place, int i, uint32_t rank) {
-        const uint32_t index = p.round == 0 ? first + i : contenders[i].y;
-        if (count <= kSpan) {
-          write_choice(args, row, place, index, rank);
-        } else {
-          winners[place] = {rank, index};
-        }
-      });
+  const auto rank_at = [&](int i) { return rank_in<kField>(p, row, first + i, count); };
+  keep_best(size, min(size, args.out.cols), rank_at, [&](int place, int i) {
+    const uint32_t index = kField == Field::kWinners ? contenders[i].y : first + i;
+    if (count <= kSpan) {
+      write_choice(args, row, place, index, args.merits.cols > 0 ? rank_at(i) : 0);
+    } else {
+      winners[place] = {rank_at(i), index};
+    }
+  });
 }
 
-__global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant__ Params p) {
+template <Field kField>
+__global__ void __launch_bounds__(kThreads, kField == Field::kBlocksOfEight ? 1 : 2)
+    choose_kernel(const __grid_constant__ Params p) {
   const ChooseEntriesArgs& args = p.args;
   const int row = blockIdx.x;
   const int kept = args.out.cols;
@@ -83,10 +90,10 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
     count = count <= kSpan ? 0 : winners_of(count, kept);
   if (blockIdx.y > 0 && static_cast<int>(blockIdx.y) * kSpan >= count) return;
   wait_for_previous();
-  if (p.round == 0 && count <= kept) {
+  if (kField != Field::kWinners && count <= kept) {
     for (int i = threadIdx.x; i < kept; i += kThreads) {
       if (i < count) {
-        write_choice(args, row, i, i, args.merits.cols > 0 ? first_rank(args, row, i, count) : 0);
+        write_choice(args, row, i, i, args.merits.cols > 0 ? rank_in<kField>(p, row, i, count) : 0);
       } else {
         *element_of<int32_t>(args.out, row, i) = kNoEntry;
       }
@@ -94,7 +101,7 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
     return;
   }
   for (int span = blockIdx.y; span * kSpan < count; span += gridDim.y)
-    play_span(p, row, span, count);
+    play_span<kField>(p, row, span, count);
 }
 
 struct MergeParams {
@@ -153,7 +160,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   keep_best(
       size, kept, [&](int i) { return merged[i].x; },
-      [&](int place, int i, uint32_t) { out[place] = static_cast<int32_t>(merged[i].y); });
+      [&](int place, int i) { out[place] = static_cast<int32_t>(merged[i].y); });
 }
 
 }  // namespace
@@ -162,10 +169,16 @@ void choose_entries(Queue& queue, const ChooseEntriesArgs& args) {
   const int rows = args.out.rows;
   PLAIT_CHECK(args.out.cols <= kMostChosen);
   Params params{args, args.eligible.batch->rows};
+  const bool by_eight =
+      args.scores_each() == 8 && args.scores.stride % 4 == 0 && args.scores.cols >= 8;
+  const auto first_round = args.by_blocks == 0 ? choose_kernel<Field::kEntries>
+                           : by_eight          ? choose_kernel<Field::kBlocksOfEight>
+                                               : choose_kernel<Field::kBlocks>;
   for (int most = ceil_div(args.scores.cols, args.scores_each());; ++params.round) {
     const int spans =
         std::clamp(2 * queue.sm_count() / std::max(rows, 1), 1, ceil_div(most, kSpan));
-    queue.launch(choose_kernel, {.grid = dim3(rows, spans), .threads = kThreads}, params);
+    queue.launch(params.round == 0 ? first_round : choose_kernel<Field::kWinners>,
+                 {.grid = dim3(rows, spans), .threads = kThreads}, params);
     if (most <= kSpan) return;
     most = winners_of(most, args.out.cols);
     params.from = params.to;
@@ -175,6 +188,7 @@ void choose_entries(Queue& queue, const ChooseEntriesArgs& args) {
 }
 
 void merge_choices(Queue& queue, const MergeChoicesArgs& args) {
+  PLAIT_CHECK(args.out.cols <= kMostChosen);
   PLAIT_CHECK(args.ids.count * args.out.cols <= kMostMerged && args.work.stride % 2 == 0);
   queue.launch(merge_choices_kernel, {.grid = dim3(args.out.rows), .threads = kThreads},
                MergeParams{args, args.eligible.batch->rows});

@@ -1,18 +1,24 @@
-// One row's Y (ops/sparse_attention.h), brought to shared memory in tiles of 32 vectors: first the
-// window's, and then the records'.
-//
-// Within each 32 columns of a tile, pair 4t + j is stored as pair 4j + t. So lane 4g + t of a
-// product has eight neighbouring columns, of the queries and of the results.
+// One row's Y (ops/sparse_attention.h), in tiles of 64 keys: first the window's, and then the
+// records'.
 #pragma once
+
+#include <type_traits>
 
 #include "backends/cuda/sparse/entries.cuh"
 #include "backends/cuda/sparse/window.h"
 
 namespace plait::cuda::sparse {
 
-inline constexpr int kTileKeys = 32;
-inline constexpr int kKeyPitch = 2 * kLatentWidth + 16;
-inline constexpr int kKeyThreads = 256;
+inline constexpr int kTileKeys = 64;
+
+// Packed keys are widened too small by 2 to this power, so that one BF16 factor will do. It
+// saturates only for keys beyond 2³¹, which no norm gives.
+inline constexpr int kKeyShortfall = 16;
+
+// What makes up for that.
+PLAIT_HOST_DEVICE constexpr float key_factor(bool packed) {
+  return packed ? 1 << kKeyShortfall : 1;
+}
 
 struct RowKeys {
   RowInfo info;
@@ -30,83 +36,75 @@ struct RowKeys {
               ceil_div(min(windows.args.records.visible(info), windows.args.selection.cols),
                        kTileKeys)) {}
 
-  __device__ const EntryFormat& format(const Windows& windows, int tile) const {
-    return tile < window_tiles ? windows.args.ring.format : windows.args.records.format;
+  // Each gives null for a place that is left empty.
+  __device__ const std::byte* in_window(const Windows& windows, int index) const {
+    const int position = window.first + index;
+    return position < window.end && windows.args.records.deal.owns(position)
+               ? windows.at(seq, position)
+               : nullptr;
   }
-
-  // Null for a place that is left empty.
-  __device__ const std::byte* entry(const Windows& windows, int row, int key) const {
+  // Only for a row with tiles of records. It has no branch, so that several calls' loads overlap.
+  __device__ const std::byte* chosen(const Windows& windows, int row, int index) const {
     const SparseAttentionArgs& args = windows.args;
-    const int index = key - window_tiles * kTileKeys;
     const Deal& deal = args.records.deal;
-    if (const int position = window.first + key; index < 0)
-      return position < window.end && deal.owns(position) ? windows.at(seq, position) : nullptr;
     const int32_t record =
-        index < args.selection.cols ? *element_of<int32_t>(args.selection, row, index) : kNoEntry;
-    if (record == kNoEntry || !deal.owns(record)) return nullptr;
-    return args.records.entry(windows.batch.slots, info.slot, deal.local(record));
+        *element_of<int32_t>(args.selection, row, min(index, args.selection.cols - 1));
+    const bool present = index < args.selection.cols && record != kNoEntry && deal.owns(record);
+    const std::byte* entry =
+        args.records.entry(windows.batch.slots, info.slot, present ? deal.local(record) : 0);
+    return present ? entry : nullptr;
   }
 };
 
-// Starts to copy a tile's entries as they are.
-__device__ __forceinline__ void fetch_tile(std::byte* raw, const std::byte* const* entries,
-                                           int entry_bytes) {
-  const int key = threadIdx.x / 8;
-  const std::byte* from = entries[key];
-  for (int at = threadIdx.x % 8 * 16; from != nullptr && at < entry_bytes; at += 128) {
-    copy_async(shared_address(raw) + key * kKeyPitch + at, from + at);
-  }
-  commit_copies();
+// What is read in place of an absent key.
+__device__ inline const std::byte* or_zeros(const std::byte* entry) {
+  static uint4 zeros[2 * kLatentWidth / sizeof(uint4)];
+  return entry != nullptr ? entry : reinterpret_cast<const std::byte*>(zeros);
 }
 
-// The pairs of a group of 32 columns.
-__device__ __forceinline__ void widen_group(Rounding rounding, const std::byte* entry, int group,
-                                            uint32_t (&pairs)[16]) {
-  using namespace expand;
-  if (rounding == Rounding::kF8) {
-    const uint32_t scale = load<uint8_t>(entry + kLatentWidth + group) * (kBoth << 7);
+// 16 or 32 neighbouring columns of a key, as they are stored.
+template <Rounding kRounding, int kCols>
+class KeyPart {
+ public:
+  __device__ __forceinline__ void load(const std::byte* entry, uint32_t col) {
+    using Codes = std::conditional_t<kWords == 2, uint2, uint4>;
+    using Scales = std::conditional_t<kCols / kGroup == 2, uint16_t, uint8_t>;
+    const auto* from = reinterpret_cast<const Codes*>(entry + col / kWordCols * 4);
+    const auto* scales = entry + kLatentWidth / kWordCols * 4 + col / kGroup;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto piece = load<uint4>(entry + 32 * group + 16 * half);
-      const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        mx::widen_e4m3(words[i], power_of_two(mx::kE4M3Shortfall), &pairs[8 * half + 2 * i]);
-    }
-#pragma unroll
-    for (uint32_t& pair : pairs) pair = times(pair, scale);
-  } else if (rounding == Rounding::kN4) {
-    const uint32_t codes =
-        __byte_perm(load<uint16_t>(entry + kLatentWidth / 2 + 2 * group), 0, 0x4140);
-    const uint32_t scales = times(codes << 4, power_of_two(mx::kE4M3Shortfall));
-    const auto piece = load<uint4>(entry + 16 * group);
-    const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      mx::widen_e2m1(words[i], power_of_two(mx::kE2M1Shortfall), &pairs[4 * i]);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) pairs[i] = times(pairs[i], of_row(scales, i / 8));
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto piece = load<uint4>(entry + 64 * group + 16 * i);
-      pairs[4 * i] = piece.x, pairs[4 * i + 1] = piece.y, pairs[4 * i + 2] = piece.z,
-                pairs[4 * i + 3] = piece.w;
-    }
+    for (int i = 0; i < sizeof(words_) / sizeof(Codes); ++i)
+      reinterpret_cast<Codes*>(words_)[i] = __ldcg(from + i);
+    if constexpr (kRounding != Rounding::kNone)
+      scales_ = __ldcg(reinterpret_cast<const Scales*>(scales));
   }
-}
 
-// A lane has a key, and a warp two groups. An absent key becomes zeros.
-__device__ __forceinline__ void widen_tile(std::byte* tile, const std::byte* raw, Rounding rounding,
-                                           bool present) {
-#pragma unroll 1
-  for (int group = 2 * warp_id(); group < 2 * warp_id() + 2; ++group) {
-    uint32_t pairs[16] = {};
-    if (present) widen_group(rounding, raw + lane_id() * kKeyPitch, group, pairs);
-    auto* to = reinterpret_cast<uint4*>(tile + lane_id() * kKeyPitch + 64 * group);
+  __device__ __forceinline__ void widen(uint32_t (&pairs)[kCols / 2]) const {
+    using namespace expand;
+    if constexpr (kRounding == Rounding::kF8) {
+      const uint32_t scale = min(scales_ + mx::kE4M3Shortfall - kKeyShortfall, 254) * (kBoth << 7);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) to[j] = {pairs[j], pairs[4 + j], pairs[8 + j], pairs[12 + j]};
+      for (int i = 0; i < kWords; ++i) mx::widen_e4m3(words_[i], scale, &pairs[2 * i]);
+    } else if constexpr (kRounding == Rounding::kN4) {
+      const uint32_t scales =
+          times(times(__byte_perm(scales_, 0, 0x4140) << 4, power_of_two(mx::kE4M3Shortfall)),
+                power_of_two(mx::kE2M1Shortfall - kKeyShortfall));
+#pragma unroll
+      for (int i = 0; i < kWords; ++i)
+        mx::widen_e2m1(words_[i], of_row(scales, i / 2), &pairs[4 * i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) pairs[i] = words_[i];
+    }
   }
-}
+
+ private:
+  static constexpr int kGroup = EntryFormat{kLatentWidth, kRounding}.group();
+  static constexpr int kWordCols =
+      4 * kLatentWidth / EntryFormat{kLatentWidth, kRounding}.code_bytes();
+  static constexpr int kWords = kCols / kWordCols;
+
+  alignas(kWords == 2 ? 8 : 16) uint32_t words_[kWords];
+  uint32_t scales_;
+};
 
 }  // namespace plait::cuda::sparse

@@ -80,8 +80,7 @@ __global__ void store_kernel(const __grid_constant__ WithBatch<StoreEntriesArgs>
   x.store(entries.format.rounding, place);
 }
 
-constexpr int kHeadsAtOnce = 4;
-
+template <int kHeadsAtOnce>
 __global__ void turn_kernel(const __grid_constant__ WithBatch<TurnQueriesArgs> p) {
   using Head = WarpVector<kIndexWidth>;
   const TurnQueriesArgs& args = p.args;
@@ -129,8 +128,10 @@ void store_entries(Queue& queue, const StoreEntriesArgs& args) {
 }
 
 void turn_queries(Queue& queue, const TurnQueriesArgs& args) {
-  queue.launch(turn_kernel,
-               by_warp(args.q.rows * ceil_div(args.q.cols / kIndexWidth, kHeadsAtOnce)),
+  // Few rows want the least delay, and many want many loads at once.
+  const int at_once = args.q.rows <= queue.sm_count() ? 1 : 4;
+  queue.launch(at_once == 1 ? turn_kernel<1> : turn_kernel<4>,
+               by_warp(args.q.rows * ceil_div(args.q.cols / kIndexWidth, at_once)),
                WithBatch<TurnQueriesArgs>{args, *args.batch});
 }
 

@@ -17,26 +17,34 @@ struct KeepParams {
   Snapshot snapshots[kSnapshotsAtOnce];
 };
 
+PLAIT_HOST_DEVICE int rows_kept_at_once(const Windows& windows) {
+  const StepShape& shape = windows.batch.shape;
+  if (shape.replays() || windows.args.whole_block) return 0;
+  return shape.generating_rows < windows.args.kv.rows ? shape.generating_rows
+                                                      : windows.args.kv.rows;
+}
+
+// A warp for each row, and then another for each that may go to its ring.
 __global__ void make_kernel(const __grid_constant__ Windows windows) {
   using Latent = WarpVector<kLatentWidth>;
   const auto& [args, batch, fresh] = windows;
   const EntryFormat& format = args.ring.format;
   allow_next();
-  const int row = min(own_index(), args.kv.rows - 1);
+  const bool to_ring = own_index() >= args.kv.rows;
+  const int row = own_index() - (to_ring ? args.kv.rows : 0);
+  if (to_ring && row >= rows_kept_at_once(windows)) return wait_for_previous();
   const RowInfo info = batch.rows[row];
-  const bool kept = row < batch.shape.generating_rows && info.slot != kPaddingSlot &&
-                    !batch.shape.replays() && !args.whole_block;
-  std::byte* in_ring = kept ? args.ring.entry(batch.slots, info.slot, info.position) : nullptr;
+  if (to_ring && info.slot == kPaddingSlot) return wait_for_previous();
+  std::byte* entry =
+      to_ring ? args.ring.entry(batch.slots, info.slot, info.position) : windows.of_row(row);
   const Turn turn(args.frequencies, info.position);
   const Latent weights = Latent::weights_of(args.kv_norm);
   wait_for_previous();
-  if (row < own_index()) return;
   Latent u;
   load_values(element_of<uint16_t>(args.kv, row, Latent::col()), u.values);
   u.normalize(args.kv_norm, weights);
   u.turn(turn);
-  if (kept) Latent(u).store(format.rounding, EntryPlace::whole(format, in_ring));
-  u.store(format.rounding, EntryPlace::whole(format, windows.of_row(row)));
+  u.store(format.rounding, EntryPlace::whole(format, entry));
 }
 
 // A warp for each entry, and along y, each snapshot or sequence.
@@ -65,7 +73,7 @@ __global__ void keep_kernel(const __grid_constant__ KeepParams p) {
 }  // namespace
 
 void make_entries(Queue& queue, const Windows& windows) {
-  queue.launch(make_kernel, by_warp(windows.args.kv.rows), windows);
+  queue.launch(make_kernel, by_warp(windows.args.kv.rows + rows_kept_at_once(windows)), windows);
 }
 
 void keep_entries(Queue& queue, const Windows& windows) {

@@ -119,7 +119,7 @@ __device__ __forceinline__ float2 sweep_row(const Params& p, int row, int col, b
 }
 
 template <bool kMixes>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kMixes ? 2 : 4)
     sweep_kernel(const __grid_constant__ Params p) {
   __shared__ float sums[2][kWarps][kTileRows][kSums];
   const MixStreamsArgs& args = p.args;
@@ -143,6 +143,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = first + 8 * half + quad;
+        if (row < rows && args.mix.cols > 0)
+          prefetch_to_l1(element_of<float>(args.mix, row, min(lane_id() % 4 * 8, kMixWidth - 1)));
         if (row < rows && args.y.cols > 0) y[half] = piece_of(args.y, row, col);
 #pragma unroll
         for (int i = 0; i < kStreams; ++i) {
