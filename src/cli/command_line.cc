@@ -28,6 +28,10 @@ Setter size(std::optional<int>& target, bool may_be_auto = false) {
   };
 }
 
+Setter path(std::string& target) {
+  return [&target](const std::string& value) { target = expand_home(value); };
+}
+
 Setter json_list(std::vector<std::string>& target) {
   return [&target](const std::string& value) {
     try {
@@ -218,12 +222,20 @@ void add_api_flags(CLI::App& app, RequestFlags& flags, EngineOptions& engine) {
                            number(flags.api.grammar_timeout, 0.01, 1e6));
 }
 
+void add_model_names(FlagGroup& group, RequestFlags& flags) {
+  group
+      .list("--served-model-name", "NAME", "Names that requests may use. Default: MODEL",
+            flags.served_model_names)
+      ->expected(1, -1)
+      ->allow_extra_args();
+}
+
 // Rare, and so not in the help.
 void add_connection_flags(CLI::App& app, http::ServerOptions& options) {
   const auto file = [](std::string& target) -> Setter {
     return [&target](const std::string& value) {
       if (value.empty()) throw Error("a file");  // An unset variable must not turn TLS off.
-      target = expand_home(value);
+      path(target)(value);
     };
   };
   const auto seconds = [](std::chrono::milliseconds& target) -> Setter {
@@ -253,11 +265,7 @@ void add_serve_flags(CLI::App& app, ServeFlags& flags, EngineOptions& engine) {
                text(flags.http.host));
   server.value("--port", "PORT", "Default: 8000. 0 takes a free one",
                number(flags.http.port, 0, 65535));
-  server
-      .list("--served-model-name", "NAME", "Names that requests may use. Default: MODEL",
-            flags.requests.served_model_names)
-      ->expected(1, -1)
-      ->allow_extra_args();
+  add_model_names(server, flags.requests);
   server
       .list("--api-key", "KEY", "Requests need one of these. Default: VLLM_API_KEY",
             flags.access.api_keys)
@@ -284,19 +292,12 @@ void add_serve_flags(CLI::App& app, ServeFlags& flags, EngineOptions& engine) {
 
 void add_batch_flags(CLI::App& app, BatchFlags& flags, EngineOptions& engine) {
   add_api_flags(app, flags.requests, engine);
-  const auto path = [](std::string& target) -> Setter {
-    return [&target](const std::string& value) { target = expand_home(value); };
-  };
   FlagGroup batch(app, "Batch");
   batch.value("-i,--input-file", "FILE", "Requests, in OpenAI's batch format",
               path(flags.input_file));
   batch.value("-o,--output-file", "FILE", "Results. FILE.progress lets a run resume",
               path(flags.output_file));
-  batch
-      .list("--served-model-name", "NAME", "Names that requests may use. Default: MODEL",
-            flags.requests.served_model_names)
-      ->expected(1, -1)
-      ->allow_extra_args();
+  add_model_names(batch, flags.requests);
   batch.value("--max-num-queued-reqs", "SIZE", "Answers that are under way at once",
               size(engine.max_num_queued_reqs));
   batch.toggle("--disable-log-stats", "Do not log progress every 5 s", flags.log_stats, false);

@@ -21,7 +21,8 @@ PROMPTS = [
     STEM[:192] + ids("just past a snapshot", 1),
     *(ids(length, length) for length in (1, 2, 63, 64, 65)),
 ]
-REQUESTS = [HOT | {"prompt": p, "seed": i, "max_tokens": 20 + i} for i, p in enumerate(PROMPTS)]
+# An answer's last steps have fewer drafts, and more of them do on a GPU, which runs a step ahead.
+REQUESTS = [HOT | {"prompt": p, "seed": i, "max_tokens": 30 + i} for i, p in enumerate(PROMPTS)]
 MODELS = {
     "window-5": ("window-5",),
     "window-5-unrounded": ("window-5", *UNROUNDED),

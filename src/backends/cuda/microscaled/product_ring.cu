@@ -146,6 +146,7 @@ __device__ __forceinline__ void multiply_panel(Shared& shared, int steps,
                  swizzled_operand(shared_address(shared.x[cursor.stage][slab])));
     }
     wgmma_wait<0>();
+    __syncwarp();
     if (lane_id() == 0) cursor.arrive(shared.empty);
   }
   pin_registers(sums);

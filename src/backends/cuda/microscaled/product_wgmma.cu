@@ -107,6 +107,7 @@ __device__ __forceinline__ void multiply_share(int slabs, Shared& shared, int co
     wgmma_wait<1>();
     if (left > 1) begin_slab();
     wgmma_wait<0>();
+    __syncwarp();
     if (lane_id() == 0) barrier_arrive(shared_address(&shared.empty[stage]));
   }
   pin_registers(sums[0]);
