@@ -82,6 +82,14 @@ def test_mpirun(plait, written):
     assert_parity(compare(written("hybrid-4")[1], answers))
 
 
+def test_a_job_under_mpirun_ends_in_order(plait, written):
+    """mpirun's status is 0 only if every rank has finalised MPI."""
+    flags = (*LIMITS, "--workload", "2:70:6", "-tp", 2)
+    result = UnderMpi(plait.binary, "cpu", 2).run("bench", written("hybrid-4")[0], *flags)
+    assert result.returncode == 0, result.stderr
+    assert "Decode" in result.stdout
+
+
 @pytest.mark.parametrize("name", quantised_cases.CASES)
 def test_every_format_splits(plait, tmp_path, name):
     if not quantised_cases.runs_on(name, plait.device):

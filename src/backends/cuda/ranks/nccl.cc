@@ -5,16 +5,21 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <thread>
 
 #include "backends/cuda/backend.h"
 #include "base/error.h"
 #include "base/format.h"
+#include "base/log.h"
 
 namespace plait::cuda {
 namespace {
 
 constexpr const char* kLibrary = "libnccl.so.2";
-constexpr int kBytesType = 0;  // ncclInt8
+constexpr int kBytesType = 0;   // ncclInt8
+constexpr int kInProgress = 7;  // ncclInProgress
+constexpr std::chrono::milliseconds kWatchInterval{100};
 
 struct GroupId {
   std::array<char, 128> bytes;
@@ -45,6 +50,7 @@ class Nccl {
   int (*const join)(Comm*, int, GroupId,
                     int) = find<int(Comm*, int, GroupId, int)>("ncclCommInitRank");
   int (*const abort)(Comm) = find<int(Comm)>("ncclCommAbort");
+  int (*const async_status)(Comm, int*) = find<int(Comm, int*)>("ncclCommGetAsyncError");
   int (*const begin_group)() = find<int()>("ncclGroupStart");
   int (*const end_group)() = find<int()>("ncclGroupEnd");
   Send* const send = find<Send>("ncclSend");
@@ -59,10 +65,22 @@ const Nccl& nccl() {
   return library;
 }
 
+std::string describe(int status) {
+  return str("NCCL failed: {}. {} NCCL_DEBUG=WARN tells more.", nccl().describe(status),
+             nccl().last_error(nullptr));
+}
+
 void require(int status) {
-  if (status == 0) return;
-  throw DeviceError(str("NCCL failed: {}. {} NCCL_DEBUG=WARN tells more.", nccl().describe(status),
-                        nccl().last_error(nullptr)));
+  if (status != 0) throw DeviceError(describe(status));
+}
+
+// A network's error fails no call: the kernel waits for ever, and NCCL tells only if it is asked.
+// An abort would let that step end with wrong values, so the end is left to --step-timeout.
+void log_async_error(const std::stop_token& stop, Comm comm) {
+  for (int status = 0; !stop.stop_requested(); std::this_thread::sleep_for(kWatchInterval)) {
+    if (nccl().async_status(comm, &status) == 0 && status != 0 && status != kInProgress)
+      return log_error("{}", describe(status));
+  }
 }
 
 class NcclTransport final : public Transport {
@@ -70,10 +88,12 @@ class NcclTransport final : public Transport {
   NcclTransport(Queue& queue, const GroupId& id, int size, int rank)
       : queue_(queue), size_(size), rank_(rank) {
     require(nccl().join(&comm_, size, id, rank));
+    watcher_ = std::jthread(log_async_error, comm_);
   }
   // Unlike an orderly end, this does not wait for other ranks, which may be gone.
   ~NcclTransport() override {
     cudaStreamSynchronize(queue_.stream());
+    watcher_ = {};
     nccl().abort(comm_);
   }
   NcclTransport(const NcclTransport&) = delete;
@@ -117,6 +137,7 @@ class NcclTransport final : public Transport {
   int size_;
   int rank_;
   Comm comm_ = nullptr;
+  std::jthread watcher_;
 };
 
 }  // namespace
