@@ -40,6 +40,8 @@ file(GLOB xgrammar_sources "${PLAIT_XGRAMMAR}/cpp/*.cc" "${PLAIT_XGRAMMAR}/cpp/c
 add_library(xgrammar STATIC ${xgrammar_sources})
 add_library(xgrammar::xgrammar ALIAS xgrammar)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_OPTIONS "-O1;-w")
+# The parser fills every mask, and while compiling it reads all rules again for each state.
+set_source_files_properties("${PLAIT_XGRAMMAR}/cpp/earley_parser.cc" PROPERTIES COMPILE_OPTIONS -O3)
 target_compile_definitions(xgrammar PRIVATE NDEBUG XGRAMMAR_LOG_CUSTOMIZE=1
                            XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
 target_include_directories(xgrammar PRIVATE "${PLAIT_XGRAMMAR}/3rdparty/picojson")
