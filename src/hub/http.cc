@@ -101,6 +101,7 @@ class Exchange {
     set(CURLOPT_XFERINFOFUNCTION, should_stop);
     set(CURLOPT_XFERINFODATA, this);
     set(CURLOPT_NOPROGRESS, 0L);
+    set(CURLOPT_NOBODY, request.on_headers ? 1L : 0L);
   }
 
   // Returns where the answer redirects to, if it does.
@@ -212,6 +213,7 @@ std::string get(const Get& request, const HubSettings& settings) {
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     Exchange exchange(url, request, settings);
     std::string redirect = exchange.run();
+    if (request.on_headers) request.on_headers(exchange.headers());
     if (redirect.empty()) return exchange.headers().next_page(url);
     url = std::move(redirect);
   }

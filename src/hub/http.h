@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "hub/headers.h"
 #include "hub/hub.h"
 
 namespace plait::hub {
@@ -54,6 +55,8 @@ struct Get {
   const std::atomic<bool>* stop = nullptr;
   // Receives the body in order; `offset` is where the bytes lie in the whole. It may throw.
   std::function<void(uint64_t offset, std::string_view bytes)> on_body;
+  // If set, the request is a HEAD, and this receives each answer's headers, redirects included.
+  std::function<void(const Headers&)> on_headers;
 };
 
 // Returns the URL of the next page, if the answer names one. Follows redirects, and shows the token

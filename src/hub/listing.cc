@@ -2,6 +2,7 @@
 
 #include "base/format.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "base/path.h"
 #include "hub/http.h"
 
@@ -56,19 +57,12 @@ RemoteFile read_file_entry(const Json& entry) {
           .digest = is_hex(digest, large ? 64 : 40) ? digest : ""};
 }
 
-}  // namespace
-
-Listing list_files(const std::string& model, const std::string& revision,
-                   const HubSettings& settings, int tries) {
-  const std::string api = str("{}/api/models/{}", settings.endpoint, model);
-  Listing listing;
-  read_page(get_page(str("{}/revision/{}", api, url_encode(revision)), settings, tries), settings,
-            [&](const Json& info) {
-              listing.commit = info.at("sha").get<std::string>();
-              if (!is_commit(listing.commit)) throw Error("not a commit");
-            });
-  // From here on everything is asked for by commit, so a push meanwhile cannot mix two versions.
-  Page page{.next_url = str("{}/tree/{}?recursive=true", api, listing.commit)};
+// Everything is asked for by commit, so a push meanwhile cannot mix two versions.
+Listing list_commit(const std::string& model, const std::string& commit,
+                    const HubSettings& settings, int tries) {
+  Listing listing{.commit = commit};
+  Page page{.next_url =
+                str("{}/api/models/{}/tree/{}?recursive=true", settings.endpoint, model, commit)};
   for (int count = 0; !page.next_url.empty(); ++count) {
     if (count == kMaxPages) throw Error("the hub's list of files has no end");
     page = get_page(page.next_url, settings, tries);
@@ -85,6 +79,51 @@ Listing list_files(const std::string& model, const std::string& revision,
     }
   }
   return listing;
+}
+
+// The commit from which the revision's config.json is served, or nothing. Mirrors may say that
+// only to a HEAD, which is how Hugging Face's client asks.
+std::string served_commit(const std::string& model, const std::string& revision,
+                          const HubSettings& settings) {
+  std::string commit;
+  get({.url = str("{}/{}/resolve/{}/config.json", settings.endpoint, model, url_encode(revision)),
+       .timeout_s = settings.metadata_timeout_s,
+       .on_headers =
+           [&](const Headers& headers) {
+             if (is_commit(headers["x-repo-commit"])) commit = headers["x-repo-commit"];
+           }},
+      settings);
+  return commit;
+}
+
+}  // namespace
+
+Listing list_files(const std::string& model, const std::string& revision,
+                   const HubSettings& settings, int tries) {
+  const std::string url =
+      str("{}/api/models/{}/revision/{}", settings.endpoint, model, url_encode(revision));
+  std::string named;
+  read_page(get_page(url, settings, tries), settings, [&](const Json& info) {
+    named = info.at("sha").get<std::string>();
+    if (!is_commit(named)) throw Error("not a commit");
+  });
+  try {
+    return list_commit(model, named, settings, tries);
+  } catch (const StatusError& error) {
+    if (error.status() != 404) throw;
+  }
+  // A mirror's description of a branch may be of another age than its files.
+  const std::string served = served_commit(model, revision, settings);
+  if (served.empty() || served == named) {
+    throw Error(
+        str("{} names commit {} for {}, and cannot list it; try again later, or give --revision "
+            "another commit",
+            settings.endpoint, named, revision));
+  }
+  log_warning(
+      "{} names commit {} for {}, and cannot list it. Using {}, from which it serves the files",
+      settings.endpoint, named, revision, served);
+  return list_commit(model, served, settings, tries);
 }
 
 bool is_commit(std::string_view revision) { return is_hex(revision, 40); }

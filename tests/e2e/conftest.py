@@ -36,7 +36,10 @@ def real_model():
     """A trained model's folder. Hugging Face's client fetches it, so no fault of ours can skip."""
     hub = pytest.importorskip("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"]))
+        # The commit that is served: a mirror's description of main may name one that it lacks.
+        commit = Path(hub.hf_hub_download(REAL_MODEL, "config.json")).parent.name
+        patterns = ["*.json", "*.safetensors"]
+        return Path(hub.snapshot_download(REAL_MODEL, revision=commit, allow_patterns=patterns))
     except Exception as error:  # Its errors have no common base.
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
 

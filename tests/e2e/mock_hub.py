@@ -30,6 +30,8 @@ class Hub:
         self.commits = {}
         self.refs = {}
         self.push("main", files)
+        self.described = {}  # Commits that a stale mirror names for refs, whatever it serves.
+        self.unlisted = set()  # Commits whose lists of files it lacks.
         self.requests = []  # (path, headers)
         self.token = None
         self.gated = False  # Anyone may list the files, and only the token may fetch them.
@@ -79,9 +81,12 @@ class Handler(BaseHTTPRequestHandler):
             case _ if "MODEL" not in parts or not (allowed or hub.gated):
                 self.reply(401, X_Error_Code="RepoNotFound")
             case ["api", "models", "MODEL", "revision", ref] if ref in hub.refs:
-                self.reply(200, json.dumps({"id": MODEL, "sha": hub.refs[ref]}).encode())
+                commit = (hub.refs | hub.described)[ref]
+                self.reply(200, json.dumps({"id": MODEL, "sha": commit}).encode())
             case ["api", "models", "MODEL", "revision", _]:
                 self.reply(404, X_Error_Code="RevisionNotFound")
+            case ["api", "models", "MODEL", "tree", ref] if ref in hub.unlisted:
+                self.reply(404)
             case ["api", "models", "MODEL", "tree", ref]:
                 self.send_listing(hub, hub.commits[hub.refs.get(ref, ref)], url, allowed)
             case _ if not allowed:
@@ -112,7 +117,7 @@ class Handler(BaseHTTPRequestHandler):
         if name == WEIGHTS and self.command == "GET":
             self.reply(302, Location=f"{hub.storage_url}/storage/{commit}", **about)
         else:
-            self.reply(200, data, **about)
+            self.reply(200, data, **about if self.command == "HEAD" else {})
 
     def send_weights(self, hub, data):
         first = int((self.headers["Range"] or "bytes=0-")[6:].partition("-")[0])

@@ -92,6 +92,16 @@ def test_a_revision_shares_unchanged_files(plait, hub, files, tmp_path):
     assert "--revision" in plait.refusal(MODEL, *FLAGS, "--revision", "absent")
 
 
+def test_a_mirror_that_names_a_commit_which_it_lacks(plait, hub, files, tmp_path):
+    hub.unlisted = {hub.refs["main"]}
+    assert "cannot list it; try again later" in plait.refusal(MODEL, *FLAGS)
+    hub.described["main"] = "f" * 40
+    hub.unlisted = {"f" * 40}
+    with plait.serve(MODEL, *FLAGS) as server:
+        assert f"Using {hub.refs['main']}, from which it serves" in server.log()
+    assert cached(tmp_path, hub.refs["main"])[WEIGHTS] == files[WEIGHTS]
+
+
 def test_a_cut_transfer_resumes(plait, hub, files, tmp_path):
     hub.faults = [lambda rest: rest[:1000], lambda rest: 503]
     context_length(plait)
