@@ -28,7 +28,15 @@ SENTENCE = "The tide turns twice a day, and the harbour master writes it down. "
 # Only the tail of a prompt runs, so that the model's own time stays out.
 SHORT = {"truncate_prompt_tokens": 8, "max_tokens": 1, "seed": 1}
 LONG = {"ignore_eos": True, "seed": 1, "stream": True}
-FLAGS = ["--threads", "1", "--no-speculation", "--num-gpu-blocks-override", "600"]
+FLAGS = [
+    "--device",
+    "cpu",
+    "--threads",
+    "1",
+    "--no-speculation",
+    "--num-gpu-blocks-override",
+    "600",
+]
 
 
 def turns(count: int, text: str = SENTENCE) -> list[Body]:

@@ -2,7 +2,7 @@
 
 Clients stream without a pause. Some read slowly, send slowly, leave, or send bad requests. It fails
 if a good request fails, an answer differs from the last time, memory grows, or anything is not
-given back. Flags after `--` go to the server, such as --kv-offloading-size on a GPU.
+given back. Flags after `--` go to the server.
 """
 
 import argparse
@@ -24,9 +24,13 @@ import soak_requests as requests
 
 FLAGS = (
     *("--max-model-len", "1024", "--max-num-seqs", "64", "--num-gpu-blocks-override", "160"),
-    *("--scheduling-policy", "priority", "--sse-keep-alive-interval", "5", "--threads", "1"),
+    *("--scheduling-policy", "priority", "--sse-keep-alive-interval", "5"),
     *("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2, "adaptive": false}'),
 )
+DEVICE_FLAGS = {
+    "cpu": ("--threads", "1"),
+    "cuda": ("--kv-offloading-size", "0.01", "--gpu-memory-utilization", "0.15"),
+}
 JOBS = 3000  # So few that each comes again, in other company.
 HANG_S = 900
 # Memory is judged by the last quarter against the second, once a run is this long.
@@ -238,6 +242,7 @@ class Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plait", default="build/plait", help="the binary")
+    parser.add_argument("--device", default="cpu", choices=DEVICE_FLAGS)
     parser.add_argument("--seconds", type=float, default=1200, help="for which requests start")
     parser.add_argument("--clients", type=int, default=1000)
     parser.add_argument("flags", nargs="*", help="for plait serve")
@@ -245,7 +250,8 @@ def main() -> None:
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with small_server.serve(args.plait, [*FLAGS, *args.flags]) as server:
+    flags = [*FLAGS, "--device", args.device, *DEVICE_FLAGS[args.device], *args.flags]
+    with small_server.serve(args.plait, flags) as server:
         soak = Soak(server, args.seconds)
         asyncio.run(soak.run(args.clients))
         print(f"processor time: {server.cpu_seconds():.0f} s, and {time.process_time():.0f} s here")

@@ -8,12 +8,18 @@ SOAK = Path(__file__).resolve().parents[2] / "bench/soak.py"
 
 
 def test_a_short_soak(plait):
-    flags = plait.command("serve", "MODEL")[3:]
-    if plait.device == "cuda":
-        flags += ["--kv-offloading-size", "0.01"]
-    own = ["--plait", plait.binary, "--seconds", "2", "--clients", "200"]
+    flags = [
+        "--plait",
+        plait.binary,
+        "--device",
+        plait.device,
+        "--seconds",
+        "2",
+        "--clients",
+        "200",
+    ]
     result = subprocess.run(
-        [sys.executable, SOAK, *own, "--", *flags], capture_output=True, text=True, check=False
+        [sys.executable, SOAK, *flags], capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
     for act in ("streams", "slow readers", "slow senders", "disconnects", "bad requests", "probes"):
