@@ -126,7 +126,7 @@ class Traces : public testing::TestWithParam<Setting> {
             {"arguments", Json::array()}};
   }
 
-  std::vector<Transcript> traced(Backend& inner, trace::TraceOptions options,
+  std::vector<Transcript> traced(Backend& inner, const trace::TraceOptions& options,
                                  const EngineOptions& engine_options, bool together,
                                  const std::vector<Request>& requests = cast()) {
     trace::Tracer tracer(inner, options);

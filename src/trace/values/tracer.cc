@@ -11,6 +11,7 @@ constexpr int kFirstSamplerIndex = 100;
 
 template <typename T>
 Tensor words_of(T* items, int count) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): T may be one word.
   return Tensor::dense(items, DType::kI32, count, sizeof(T) / sizeof(int32_t));
 }
 
