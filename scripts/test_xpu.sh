@@ -11,14 +11,7 @@ bin=$(realpath "$1")
 shift
 stages=(ops bits server parity drafts ranks)
 (($# > 0)) || set -- "${stages[@]}"
-log=$(mktemp)
-trap 'rm -f "$log"' EXIT
-
-# Here a skipped test is a failure.
-run_gtest() {
-  "$bin/$1" --gtest_brief=1 --gtest_filter="$2" 2>&1 | grep -v "SYCL's CPU device" | tee "$log"
-  ! grep -q SKIPPED "$log" || fail "$stage skipped tests"
-}
+source "$root/scripts/sharded.sh"
 
 run_pytest() {
   (cd "$root/tests/e2e" && "$(prefix_of test)/bin/python" -m pytest -q --plait "$bin/plait" \
@@ -28,10 +21,10 @@ run_pytest() {
 for stage in "$@"; do
   case $stage in
     ops)
-      run_gtest conformance_test 'xpu*'
-      run_gtest xpu_test '*'
+      run_sharded "$bin/conformance_test" --gtest_filter='xpu*'
+      run_sharded "$bin/xpu_test"
       ;;
-    bits) run_gtest engine_test '*/xpu_*-*deepseek*:*dspark*' ;;
+    bits) run_sharded "$bin/engine_test" --gtest_filter='*/xpu_*-*deepseek*:*dspark*' ;;
     server) run_pytest test_xpu.py ;;
     parity) run_pytest test_parity{,_quantised,_real}.py -k 'not (fault or misread or full_width)' ;;
     drafts) run_pytest test_speculation.py -k 'crowd and (mtp or ngram)' ;;
