@@ -187,6 +187,7 @@ def test_sigterm_fails_health_refuses_work_and_lets_the_rest_finish(plait, tiny_
     with plait.serve(tiny_model, *tiny.FLAGS, *flags) as server:
         queued = server.connect()
         with server.open("POST", TEXT, ENDLESS):
+            wait_until(lambda: server.metric("vllm:num_requests_running") == 1, "the first to run")
             queued.request("POST", TEXT, json.dumps(ASK))
             wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1, "it to queue")
             server.process.send_signal(signal.SIGTERM)
