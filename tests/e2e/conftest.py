@@ -11,11 +11,11 @@ import torch
 import tracing
 from deepseek import checkpoints
 from deepseek.shapes import SHAPES
+from downloads import REAL_MODEL, download_real_model
 from launcher import Launcher
 from speculating import write_pair
 
 ROOT = Path(__file__).resolve().parents[2]
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_addoption(parser):
@@ -33,13 +33,9 @@ def plait(request):
 
 @pytest.fixture(scope="session")
 def real_model():
-    """A trained model's folder. Hugging Face's client fetches it, so no fault of ours can skip."""
-    hub = pytest.importorskip("huggingface_hub")
+    """A trained model's folder."""
     try:
-        # The commit that is served: a mirror's description of main may name one that it lacks.
-        commit = Path(hub.hf_hub_download(REAL_MODEL, "config.json")).parent.name
-        patterns = ["*.json", "*.safetensors"]
-        return Path(hub.snapshot_download(REAL_MODEL, revision=commit, allow_patterns=patterns))
+        return download_real_model()
     except Exception as error:  # Its errors have no common base.
         pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
 

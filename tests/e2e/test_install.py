@@ -13,7 +13,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import tomllib
-from conftest import REAL_MODEL, ROOT
+from conftest import ROOT
+from downloads import REAL_MODEL
 from launcher import Launcher
 
 QUESTION = "What is the capital of France?"

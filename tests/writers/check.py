@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from downloads import download_real_model
 from launcher import Launcher
 from parity import checkpoints, fp8, quantised
 from parity.cases import Case
@@ -28,7 +28,6 @@ from parity.yardstick import Answer, compare, request_fields
 from safetensors.torch import load_file, save_file
 
 HERE = Path(__file__).resolve().parent
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW = 8, 512  # Spread evenly over the text.
 SCORED = 256  # Tokens at the start of each.
 SAMPLES, SAMPLE = 4, 128  # Of calibration.
@@ -83,9 +82,8 @@ def prepare(model: str, work: Path) -> tuple[Path, torch.Tensor]:
     """The BF16 model's folder, and windows of tokens that calibration does not see."""
     source = work / model
     if model == "real":
-        patterns = ["*.json", "*.safetensors"]
         if not source.exists():
-            source.symlink_to(snapshot_download(REAL_MODEL, allow_patterns=patterns))
+            source.symlink_to(download_real_model())
         # English that comes with the pinned Python: its language reference.
         text = "\n".join(topics[name] for name in sorted(topics))
         tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(source).encode(text))
