@@ -24,6 +24,9 @@ void check(cudaError_t status, std::source_location where = std::source_location
 
 int current_device();
 
+// The most shared memory that a block can have on every supported GPU. 8.6, 8.9 and 12.x set it.
+inline constexpr size_t kPortableSharedBytes = 99 << 10;
+
 struct Launch {
   dim3 grid = {};
   int threads = 0;

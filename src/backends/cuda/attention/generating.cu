@@ -31,6 +31,7 @@ struct alignas(128) Shared {
   RowList list;
   uint64_t arrived[2][2];  // Barriers of bulk copies: keys then values, by stage.
 };
+static_assert(sizeof(Shared<256>) <= kPortableSharedBytes);
 
 // Fetches the tokens up to `last`, but for that one if the block makes it. Zeroes those after.
 template <typename Layout>

@@ -12,6 +12,7 @@ namespace {
 constexpr int kQueries = 64;
 constexpr int kThreads = kQueries / kWarpQueries * kWarpSize;
 constexpr int kTiles = 3;  // Queries, keys and values.
+static_assert(kTiles * Tile<256>::kBytes <= kPortableSharedBytes);
 
 template <int kDim>
 __device__ void start_tile(uint32_t to, const std::byte* from) {

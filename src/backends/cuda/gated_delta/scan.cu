@@ -335,6 +335,8 @@ __global__ void __launch_bounds__(2 * kValueDim, 1)
 
 void scan(Queue& queue, const ScanParams& params, int runs) {
   with_dims(params.layer.shape, [&](auto key_dim, auto value_dim) {
+    static_assert(kStages<false> * sizeof(Stage<key_dim, value_dim>) + kTileAlignment <=
+                  kPortableSharedBytes);
     const int stages = queue.hopper() ? kStages<true> : kStages<false>;
     queue.launch(queue.hopper() ? scan_kernel<true, key_dim, value_dim>
                                 : scan_kernel<false, key_dim, value_dim>,

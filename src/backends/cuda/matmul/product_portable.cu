@@ -25,6 +25,7 @@ struct Shared {
   Stage stages[kStages];
   ExpertTiles experts;
 };
+static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
 // Bytes 0 and 2 of `e4m3` as two F16 values, each 256 times too small.
 __device__ __forceinline__ uint32_t widen(uint32_t e4m3) {

@@ -140,6 +140,7 @@ __global__ void __launch_bounds__(kThreads, kRows == 8 ? 5 : 2)
 
 template <int kRows, int kStages>
 void launch(Queue& queue, const Product& product) {
+  static_assert(sizeof(Shared<kRows, kStages>) <= kPortableSharedBytes);
   const int blocks = product.tiles * product.weight.panels;
   queue.launch(
       mx_mma_kernel<kRows, kStages>,

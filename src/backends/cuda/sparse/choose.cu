@@ -78,8 +78,11 @@ __device__ __forceinline__ void play_span(const Params& p, int row, int span, in
   });
 }
 
+// A multiprocessor of compute capability 8.6, 8.9 or 12.x has too few threads for two.
+constexpr int kBlocksPerSm = PLAIT_HOPPER ? 2 : 1;
+
 template <Field kField>
-__global__ void __launch_bounds__(kThreads, kField == Field::kBlocksOfEight ? 1 : 2)
+__global__ void __launch_bounds__(kThreads, kField == Field::kBlocksOfEight ? 1 : kBlocksPerSm)
     choose_kernel(const __grid_constant__ Params p) {
   const ChooseEntriesArgs& args = p.args;
   const int row = blockIdx.x;
