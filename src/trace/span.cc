@@ -33,7 +33,13 @@ int64_t now_ns() {
   return offset + read(std::chrono::steady_clock());
 }
 
-NamedRange::NamedRange(const char* name) { nvtxRangePushA(name); }
+NamedRange::NamedRange(const char* name) {
+  // Left to the first call, NVTX fills its table of functions while other threads read it.
+  static std::once_flag initialised;
+  std::call_once(initialised, nvtxInitialize, nullptr);
+  nvtxRangePushA(name);
+}
+
 NamedRange::~NamedRange() { nvtxRangePop(); }
 
 HostSpan::HostSpan(const char* name) : range_(name), name_(name) {
