@@ -1,6 +1,8 @@
 """Runs the commands behind the GPU's tables in docs/performance.md, and prints their figures.
 
 CONFIGS holds the models' published config.json files, under the names below. Weights are random.
+The sections `schemas` and `chat` also need --tokenizer, and `kernels` needs op_bench beside the
+binary and a PyTorch with CUDA.
 """
 
 import argparse
@@ -31,6 +33,14 @@ FORMATS = {
     "nvfp4": ("float", 4, "tensor_group", 16),
     "mxfp4": ("float", 4, "group", 32),
 }
+# The agents' figures are counts, so a small model will do. It gets the whole model's cache.
+AGENT_MODEL = {
+    "num_hidden_layers": 8,
+    "layer_types": 2 * [*3 * ["linear_attention"], "full_attention"],
+    "num_experts": 16,
+    "vocab_size": 4096,
+}
+AGENT_BLOCKS = 28_000
 # What plait bench says of its own method, at length, and its log.
 BOILERPLATE = re.compile(r"^\d\d:\d\d:\d\d .*\n|^Prompts are random(.|\n)*", re.MULTILINE)
 
@@ -40,8 +50,8 @@ Command = list[str]
 class Commands:
     """A public method for each section."""
 
-    def __init__(self, plait: str, configs: Path, work: Path) -> None:
-        self._plait, self._configs, self._work = plait, configs, work
+    def __init__(self, plait: str, configs: Path, work: Path, tokenizer: str | None) -> None:
+        self._plait, self._configs, self._work, self._tokenizer = plait, configs, work, tokenizer
 
     def _folder(self, name: str, weights: str = "") -> str:
         config = json.loads((self._configs / f"{name}.json").read_text())
@@ -56,10 +66,15 @@ class Commands:
         model = [self._folder(name, weights), "--load-format", "dummy", *map(str, flags)]
         return [self._plait, "bench", *model, *each(workloads)]
 
-    def _serving(self, name: str, workloads: str, runs: int, *flags: object) -> Command:
-        client = [sys.executable, str(BENCH / "serving.py"), "--runs", str(runs), *each(workloads)]
+    def _server(self, name: str, *flags: object, text: bool = False) -> Command:
+        if text and not self._tokenizer:
+            sys.exit("The sections schemas and chat need --tokenizer. Pass it, or name the others.")
+        flags += ("--tokenizer", self._tokenizer) if text else ("--skip-tokenizer-init",)
         model = [self._folder(name), "--load-format", "dummy", *map(str, flags)]
-        return [*client, "--", self._plait, "serve", *model, "--skip-tokenizer-init"]
+        return ["--", self._plait, "serve", *model]
+
+    def _ops(self, *cases: str) -> Command:
+        return [str(Path(self._plait).parent / "op_bench"), *cases]
 
     def headline(self) -> Iterator[Command]:
         yield self._bench(MOE, "1:1024:256 32:512:256 256:512:256 1:8192:1")
@@ -81,10 +96,17 @@ class Commands:
             yield self._bench(target, "1:1024:128", "--speculative-config", json.dumps(settings))
         for method in ("mtp", "ngram"):
             yield self._bench(MOE, "1:1024:256", "--speculative-config.method", method)
+        yield self._bench(MOE, "256:512:256", "--speculative-config.method", "mtp")
 
     def prefixes(self) -> Iterator[Command]:
         yield self._bench(MOE, "resume mixed")
         yield self._bench(MOE, "32:512:256 1:8192:1", "--no-enable-prefix-caching")
+        small = ("--hf-overrides", json.dumps({"text_config": AGENT_MODEL}))
+        yield self._bench(MOE, "agent", *small, "--num-gpu-blocks-override", AGENT_BLOCKS)
+
+    def chat(self) -> Iterator[Command]:
+        server = self._server(MOE, "--enable-prompt-tokens-details", text=True)
+        yield [*script("long_chat.py"), *server]
 
     def formats(self) -> Iterator[Command]:
         for weights in ("", *FORMATS):
@@ -94,7 +116,16 @@ class Commands:
         yield self._bench(MOE, "1:131072:256", "--kv-cache-dtype", "fp8")
 
     def http(self) -> Iterator[Command]:
-        yield self._serving(MOE, "1:1024:256 32:512:256 256:512:256 1:8192:1", 3)
+        yield [*client("1:1024:256 32:512:256 256:512:256 1:8192:1", 3), *self._server(MOE)]
+
+    def schemas(self) -> Iterator[Command]:
+        one, some, many = "1:1024:256", "32:512:128", "256:512:48"
+        workloads = f"{one} {one}:1 {some} {some}:1 {some}:32 {many} {many}:1 {many}:256"
+        yield [*client(workloads, 3), *self._server(MOE, text=True)]
+
+    def kernels(self) -> Iterator[Command]:
+        yield self._ops("linear/35B", "attention/35B", "gated_delta/35B")
+        yield script("torch_ops.py", "linear/35B", "attention/35B")
 
     def profile(self) -> Iterator[Command]:
         yield self._bench(MOE, "32:512:32 1:8192:1", "--profile")
@@ -106,7 +137,15 @@ class Commands:
         yield self._bench(DEEPSEEK, "1:8192:128 32:512:32", *layers, "--profile")
         yield self._bench(DEEPSEEK, "1:8192:128", *layers, "--speculative-config", dspark)
         yield self._bench(DEEPSEEK, "1:8192:128 32:512:32", *rank)
-        yield self._serving(DEEPSEEK, "1:8192:256 1:1000000:256", 1, *layers)
+        yield [*client("1:8192:256 1:1000000:256", 1), *self._server(DEEPSEEK, *layers)]
+
+
+def script(name: str, *arguments: str) -> Command:
+    return [sys.executable, str(BENCH / name), *arguments]
+
+
+def client(workloads: str, runs: int) -> Command:
+    return script("serving.py", "--runs", str(runs), *each(workloads))
 
 
 def each(workloads: str) -> list[str]:
@@ -136,13 +175,14 @@ def main() -> None:
     parser.add_argument("configs", type=Path, metavar="CONFIGS", help=f"with {MOE}.json and so on")
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}. Default: all")
     parser.add_argument("--plait", default="build/plait", help="the binary")
+    parser.add_argument("--tokenizer", help="a folder with a tokenizer and a chat template")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(sections):
         parser.error(f"there is no section {min(unknown)}; they are {', '.join(sections)}")
 
     failures = 0
     with tempfile.TemporaryDirectory() as work:
-        commands = Commands(args.plait, args.configs, Path(work))
+        commands = Commands(args.plait, args.configs, Path(work), args.tokenizer)
         try:
             chosen = [c for name in args.sections or sections for c in getattr(commands, name)()]
         except FileNotFoundError as error:
