@@ -220,6 +220,25 @@ def test_connections_past_the_limit_are_told_so(plait, tiny_model):
         wait_until(admitted, "room").close()
 
 
+def test_a_burst_of_connections_waits_for_a_busy_server(plait, tiny_model):
+    burst = 500
+    if int(Path("/proc/sys/net/core/somaxconn").read_text()) < burst:
+        pytest.skip(f"needs net.core.somaxconn to be {burst} or more")
+    with plait.serve(tiny_model, *tiny.FLAGS) as server, contextlib.ExitStack() as stack:
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            # Past the backlog, the kernel would answer none of these until the server went on.
+            address = ("127.0.0.1", server.port)
+            clients = [
+                stack.enter_context(socket.create_connection(address, 60)) for _ in range(burst)
+            ]
+            for client in clients:
+                client.sendall(HEALTH)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert [reply_on(client)[0] for client in clients] == [200] * burst
+
+
 def test_few_descriptors_lower_the_limit_on_connections(plait, tmp_path):
     command = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh", *plait.command("serve", tmp_path)]
     result = subprocess.run([*command, "--port", "0"], capture_output=True, text=True, check=False)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <limits>
 #include <thread>
 #include <vector>
 
@@ -58,7 +59,9 @@ class Server::Listener {
   void start(Service& service) {
     shared_.service = &service;
     ErrorCode error;
-    if (acceptor_.listen(tcp::socket::max_listen_connections, error)) fail(error);
+    // The kernel cuts this down to net.core.somaxconn. Our headers' SOMAXCONN is only 128, and
+    // clients beyond the backlog wait for seconds or are reset.
+    if (acceptor_.listen(std::numeric_limits<int>::max(), error)) fail(error);
     accept();
     run(shared_.io, kIoThreads);
     run(shared_.workers, kWorkerThreads);
