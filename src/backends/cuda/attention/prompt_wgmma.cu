@@ -284,7 +284,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
 
   // The shuffle tells the compiler that the whole warp agrees.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int warp = uniform_warp();
   constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
   if (warp < kProducerWarps) {
     shrink_registers<24>();

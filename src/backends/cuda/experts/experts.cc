@@ -86,12 +86,14 @@ void run_experts(Queue& queue, const ExpertsArgs& args, const Prepared& x,
                     .shared = PackedMatrix::of(*shared.gate_up),
                     .outputs_per_input = args.weight_on_input ? 1 : slots};
     if (!is_plain(routed)) return run_variant(queue, product, routed, args.ids, y);
+    product.counter = lists.spare_zeros(first);
     product.x = multiply_gated(queue, inner_scope, product, *routed.down);
     product.weight = PackedMatrix::of(*routed.down);
     product.shared = PackedMatrix::of(*shared.down);
     product.out = Output::of(y);
     product.outputs_per_input = 1;
     product.lists_settled = true;
+    product.counter = lists.spare_zeros(first) + 1;
     multiply(queue, product, choose_tile(queue, product));
   };
   if (args.shared.gate_up == nullptr) {

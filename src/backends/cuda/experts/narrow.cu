@@ -8,7 +8,7 @@ namespace plait::cuda {
 namespace {
 
 // Rows do not share an expert's weights here, and beyond this many that costs too much.
-constexpr int kMaxRows = 8;
+constexpr int kMaxRows = 6;
 constexpr int kMaxSlots = kStripThreads / kStripRows;
 // Pairs of gate and up strips in a block.
 constexpr int kFewUnits = 4;
@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   };
   StripStream<kFamily, 1> stream(p.bank.layout, weight, strips);
   RowReader<kStripWarps, 1> reader(p.x, row, 1);
+  reader.start();
   stream.read_lines(reader);
   if (!routed) stream.start(piece_at, true);
 
@@ -142,6 +143,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
   const RowFactor factor =
       stream.factor(weight_of(slot), section_of(slot), present(slot) ? col : -1);
   stream.fill_and_wait();
+  reader.start();
   const uint16_t old = stores && p.out.data == p.x.data ? __ldcg(residual) : 0;
   if (strip == 0 && thread < p.routing.top_k) {
     p.ids[row * p.ids_stride + thread] = control.experts[thread];

@@ -202,10 +202,12 @@ __device__ __forceinline__ void store_tile(const Product& p, Corner corner,
 }
 
 // For the warp whose 16 rows start at row `first` of the tile.
-__device__ __forceinline__ Corner corner_of(const Tile& tile, int first) {
+__device__ __forceinline__ Corner corner_of(const Product& p, const Tile& tile, int first) {
   const int lane = threadIdx.x % kWarpSize;
   const int upper = first + lane / 4;
-  const auto row = [&](int i) { return i < tile.rows ? tile.output_row(i) : -1; };
+  const auto row = [&](int i) {
+    return i >= tile.rows ? -1 : p.quantized.tiled ? tile.place + i : tile.output_row(i);
+  };
   return {{row(upper), row(upper + 8)}, tile.first_col + lane % 4 * 8};
 }
 

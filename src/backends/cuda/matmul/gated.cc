@@ -15,7 +15,12 @@ Activations multiply_gated(Queue& queue, Scratch::Scope& scope, Product product,
   product.out = Output::of(inner);
   const TileShape tile = choose_tile(queue, product);
   if (Coding::of(down.shape) == Coding{.type = Operand::kFP8} && tile.quantizes()) {
-    product.quantized = take_quantized_rows(scope, product.rows, width);
+    // The down product has the same tiles, and can then copy their rows in place of gathering them.
+    // INT8 still needs each row's number, to find its scale.
+    const bool tiled = product.expert_count > 1 && product.weight.input.type != Operand::kInt8;
+    product.quantized = take_quantized_rows(
+        scope, tiled ? row_tiles(product, tile) * tile.rows : product.rows, width);
+    product.quantized.tiled = tiled;
     multiply(queue, product, tile);
     return product.quantized;
   }

@@ -10,27 +10,60 @@
 namespace plait::cuda {
 namespace {
 
-// True if it holds the next kernel back, as it was asked to and not every kernel can.
-bool multiply_tiled(Queue& queue, const Activations& x, const Projection& projection,
-                    bool accumulate, bool holds_next = false) {
-  const Product product{.weight = PackedMatrix::of(*projection.weight),
-                        .x = x,
-                        .rows = projection.out.rows,
-                        .out = Output::of(projection.out, projection.bias, accumulate),
-                        .holds_next = holds_next};
-  const TileShape tile = choose_tile(queue, product);
-  multiply(queue, product, tile);
-  return holds_next && tile.slim() && !product.weight.expanded;
+// A matrix as large as a head streams fastest in tiles that blocks take as they become free.
+bool is_vast(const Queue& queue, const Projection& projection) {
+  constexpr size_t kLeastBytes = 256 << 20;
+  const PackedMatrix weight = PackedMatrix::of(*projection.weight);
+  return queue.hopper() && !weight.expanded &&
+         size_t{kBlockBytes} * weight.blocks * weight.rows >= kLeastBytes;
+}
+
+// Then tiles suit even a lone row, unless one takes so long that most blocks wait for the last.
+bool wants_tiles(const Queue& queue, const Projection& projection) {
+  constexpr int kMostBlocks = 32;
+  return is_vast(queue, projection) && PackedMatrix::of(*projection.weight).blocks <= kMostBlocks;
+}
+
+Product product_of(const Activations& x, const Projection& projection, bool accumulate) {
+  return {.weight = PackedMatrix::of(*projection.weight),
+          .x = x,
+          .rows = projection.out.rows,
+          .out = Output::of(projection.out, projection.bias, accumulate)};
+}
+
+// Each product holds the next kernel back until the rows are final, if that will read them too. The
+// two then run side by side. True if the last one did so for a `follower`.
+bool multiply_tiled(Queue& queue, const Rows& rows, std::span<const Projection> projections,
+                    bool accumulate, bool follower) {
+  std::vector<const Matrix*> weights;
+  for (const Projection& projection : projections) weights.push_back(projection.weight);
+  auto scope = queue.scratch().scope();
+  const bool shares_out = projections.size() == 1 && is_vast(queue, projections.front());
+  const std::span counter(scope.take_array<int32_t>(1), shares_out ? 1 : 0);
+  const Prepared x = prepare(queue, scope, rows, weights, counter, true);
+  bool settled = false;
+  for (const Projection& projection : projections) {
+    Product product = product_of(x.for_weight(*projection.weight), projection, accumulate);
+    product.holds_next = follower || &projection != &projections.back();
+    product.settled = settled;
+    product.counter = shares_out ? counter.data() : nullptr;
+    multiply(queue, product, choose_tile(queue, product));
+    settled = product.holds_next && queue.hopper() && !product.weight.expanded;
+  }
+  return settled;
 }
 
 void project(Queue& queue, const Rows& rows, std::span<const Projection> projections,
              bool accumulate) {
+  if (wants_tiles(queue, projections.front())) {
+    multiply_tiled(queue, rows, projections, accumulate, false);
+    return;
+  }
   if (multiply_narrow(queue, rows, projections, {.accumulate = accumulate})) return;
   // A small matrix beside a large one may still suit the narrow kernel. It runs beside the rows'
   // preparation, or better, beside a slim product.
   Rows input = rows;
   std::vector<Projection> tiled;
-  std::vector<const Matrix*> weights;
   const Projection* beside = nullptr;
   for (const Projection& projection : projections) {
     if (beside == nullptr && rows.count <= kSlimRows && suits_narrow(queue, rows, projection)) {
@@ -40,16 +73,9 @@ void project(Queue& queue, const Rows& rows, std::span<const Projection> project
       input.settled = true;
     } else {
       tiled.push_back(projection);
-      weights.push_back(projection.weight);
     }
   }
-  auto scope = queue.scratch().scope();
-  const Prepared x = prepare(queue, scope, input, weights, {}, true);
-  input.settled = false;
-  for (const Projection& projection : tiled) {
-    input.settled = multiply_tiled(queue, x.for_weight(*projection.weight), projection, accumulate,
-                                   beside != nullptr);
-  }
+  input.settled = multiply_tiled(queue, input, tiled, accumulate, beside != nullptr);
   if (beside != nullptr)
     PLAIT_CHECK(multiply_narrow(queue, input, {beside, 1}, {.accumulate = accumulate}));
 }
@@ -82,7 +108,8 @@ void mlp(Queue& queue, const MlpArgs& args) {
       .weight = PackedMatrix::of(*args.gate_up),
       .x = prepare(queue, scope, rows, std::array{args.gate_up}).for_weight(*args.gate_up),
       .rows = rows.count};
-  multiply_tiled(queue, multiply_gated(queue, scope, gate_up, *args.down), down, true);
+  const Product product = product_of(multiply_gated(queue, scope, gate_up, *args.down), down, true);
+  multiply(queue, product, choose_tile(queue, product));
 }
 
 }  // namespace plait::cuda

@@ -12,7 +12,7 @@ constexpr int kMaxJobs = 4;
 // With several rows, this kernel beats the others only for small matrices: every block prepares its
 // rows itself, and each group of them reads all the weights.
 constexpr int64_t kMostPairBytes = 28 << 20;
-constexpr int64_t kMostGroupedBytes = 17 << 20;
+constexpr int64_t kMostGroupedBytes = 15 << 20;
 constexpr int kMaxGroups = 16;
 
 // One projection. A unit is a strip of its outputs: one strip of weights, or two when gated.
@@ -93,6 +93,7 @@ __global__ void __launch_bounds__(kStripThreads, kLines == 1 && kHeld <= 3 ? 4 :
   int col = column(own_strip);
   RowFactor factor = stream.factor(job.weight, own_strip & gated, col);
   stream.fill_and_wait(p.rows.settled);
+  reader.start();
   if (p.holds_next) allow_next();
   Addends addends = col >= 0 ? load_addends(job.out, first_line + line, col) : Addends{};
   stream.read_lines(reader);

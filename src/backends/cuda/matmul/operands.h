@@ -49,6 +49,7 @@ struct Activations {
   bool swizzled = false;
   float* scales = nullptr;  // Quantised: [groups of 128, scale_stride]. A row's own is in each.
   int scale_stride = 0;
+  bool tiled = false;  // Experts' rows lie tile after tile, each at its Tile::place.
 
   static Activations of(const Tensor& bf16) {
     return {bf16.row<std::byte>(), 2 * bf16.stride, kBlockBytes, 2 * bf16.cols};

@@ -20,10 +20,15 @@ __device__ __forceinline__ Addends load_addends(const Output& out, int row, int 
   return addends;
 }
 
-__device__ __forceinline__ void store_output(const Output& out, int row, int col, float sum,
-                                             Addends addends) {
+__device__ __forceinline__ float with_addends(const Output& out, float sum, Addends addends) {
   if (out.bias != nullptr) sum += addends.bias;
   if (out.accumulate) sum += bf16_low(addends.old);
+  return sum;
+}
+
+__device__ __forceinline__ void store_output(const Output& out, int row, int col, float sum,
+                                             Addends addends) {
+  sum = with_addends(out, sum, addends);
   if (out.f32) {
     static_cast<float*>(out.data)[row * out.stride + col] = sum;
   } else {

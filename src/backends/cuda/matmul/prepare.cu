@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 4)
   const int first = blockIdx.x * p.rows_per_block;
   RowReader<kWarps, kHeldSpans> reader(p.rows, first, min(p.rows_per_block, p.rows.count - first));
   if (!p.rows.settled) wait_for_previous();
-
+  reader.start();
   reader.read<kByRow>(span_sums, [&](int index, int col, uint4 values, float range) {
     const int row = first + index;
     if (p.bf16.data != nullptr && 2 * col < p.bf16.row_bytes) {

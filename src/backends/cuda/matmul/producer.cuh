@@ -1,9 +1,11 @@
 // The warpgroup of the Hopper product that fills the stages of shared memory.
 //
 // Each warp copies a quarter of a tile's weights. Consecutive swizzled rows come as one more bulk
-// copy. Any others are gathered, each thread taking 16 bytes of every sixteenth row.
+// copy. Any others are gathered, each thread taking 16 bytes of every sixteenth row. A warp takes
+// several cycles for each instruction, so long paths here starve the tensor cores.
 #pragma once
 
+#include "backends/cuda/matmul/tile_walk.cuh"
 #include "backends/cuda/matmul/tiles.cuh"
 #include "backends/cuda/ptx/hopper.cuh"
 
@@ -30,6 +32,8 @@ struct Shape {
     Scales scales[kStages];
     uint64_t full[kStages];
     uint64_t empty[kStages];
+    uint64_t begun;  // The experts' lists are ready.
+    Claims claims;
     ExpertTiles experts;
   };
 
@@ -57,23 +61,42 @@ class Producer {
   __device__ static int arrivals(const Product& p) { return 4 + (gathers(p) ? kWarpgroupSize : 4); }
 
   __device__ Producer(const Product& p, const Schedule<S>& schedule, typename S::Shared& shared)
-      : p_(p),
-        schedule_(schedule),
-        shared_(shared),
-        warp_(__shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0)) {}
+      : p_(p), schedule_(schedule), shared_(shared), warp_(uniform_warp()) {}
+
+  // Memory would idle while the experts' lists are made, so the first experts are brought to L2 in
+  // the hope that they are wanted. It serves requests in order, and a burst would hold up the
+  // router.
+  __device__ static void guess_weights(const Product& p, const uint64_t& begun) {
+    constexpr int kMostBytes = 32 << 20;
+    constexpr int kBytesPerCycle = 1500;
+    const int turn_bytes = gridDim.x * 4 * kQuarterBytes;
+    const int period = turn_bytes / kBytesPerCycle;
+    const Tile tile = Schedule<S>::guess(p, blockIdx.x);
+    const std::byte* from = Schedule<S>::weights(p, tile, uniform_warp() * kQuarterRows).elements;
+    uint32_t due = cycle_count() + period / 16 * (blockIdx.x % 16);
+#pragma unroll 1
+    for (int block = 0; block < min(p.weight.blocks, kMostBytes / turn_bytes);) {
+      if (__any_sync(kAllLanes, barrier_test(shared_address(&begun), 0))) return;
+      if (__any_sync(kAllLanes, static_cast<int32_t>(due - cycle_count()) > 0)) {
+        __nanosleep(50);
+        continue;
+      }
+      if (elected()) bulk_prefetch(from + block * kPanelBytes, kQuarterBytes);
+      ++block;
+      due += period;
+    }
+  }
 
   __device__ void run() {
-    if ((p_.expert_count == 0 || p_.lists_settled) && blockIdx.x < schedule_.count()) {
-      fetched_ = min(p_.weight.blocks, S::kStages);
-      const Weights weights = weights_of(schedule_.at(blockIdx.x));
-      for (int block = 0; leads() && block < fetched_; ++block)
-        fetch_weights(weights, block, block);
-    }
-    wait_for_previous();
-    if (gathers(p_)) {
-      gather_tiles();
-    } else if (leads()) {
-      copy_tiles();
+    if (p_.foreseen() && blockIdx.x < schedule_.count()) start_early();
+    if (!p_.settled) wait_for_previous();
+    for (; walk_.index() < schedule_.count(); walk_.advance(), fetched_ = 0) {
+      const Tile tile = schedule_.at_in_warp(walk_.index());
+      if (gathers(p_)) {
+        gather_tile(tile);
+      } else {
+        copy_tile(tile);
+      }
     }
     commit_copies();
     wait_copies<0>();
@@ -84,27 +107,30 @@ class Producer {
   static constexpr int kQuarterRows = S::kHalf / 2;
   static constexpr int kQuarterBytes = kQuarterRows * kBlockBytes;
 
-  // What a thread needs of a tile to gather it.
-  struct Gathered {
-    Weights weights;
-    int output_row;  // Each of the eight threads that share rows looks up one. Negative if absent.
-  };
-
-  __device__ static bool gathers(const Product& p) { return p.expert_count > 0 || !p.x.swizzled; }
-  __device__ static bool leads() { return threadIdx.x % kWarpSize == 0; }
-  __device__ static int own_row() { return threadIdx.x / 8 + threadIdx.x % 8 * 16; }
+  __device__ static bool gathers(const Product& p) {
+    return p.expert_count > 0 ? !p.x.tiled : !p.x.swizzled;
+  }
 
   __device__ Weights weights_of(const Tile& tile) const {
-    return schedule_.weights(tile, warp_ * kQuarterRows);
+    return Schedule<S>::weights(p_, tile, warp_ * kQuarterRows);
+  }
+
+  __device__ void start_early() {
+    fetched_ = min(p_.weight.blocks, S::kStages);
+    const Weights weights = weights_of(schedule_.at_in_warp(blockIdx.x));
+#pragma unroll 1
+    for (int block = 0; block < fetched_; ++block) {
+      if (elected()) fetch_weights(weights, block, block);
+    }
   }
 
   __device__ void fetch_weights(const Weights& from, int block, int stage) const {
     const uint32_t full = shared_address(&shared_.full[stage]);
     const uint32_t to = shared_address(shared_.stages[stage].weights) + warp_ * kQuarterBytes;
     barrier_expect(full, kQuarterBytes);
-    if (S::kRows == 64 && p_.rows <= S::kRows * max(p_.expert_count / 4, 1)) {
+    if (once_) {
       bulk_load_once(to, from.elements + block * kPanelBytes, kQuarterBytes, full);
-    } else {  // Other tiles want the same weights.
+    } else {
       bulk_load(to, from.elements + block * kPanelBytes, kQuarterBytes, full);
     }
     if (kFp8 && warp_ % 2 == 0) {
@@ -113,84 +139,86 @@ class Producer {
     }
   }
 
-  // For one thread of each warp. The second warp brings the rows, and the fourth their scales.
-  __device__ void copy_tiles() {
+  // Fills a stage for each block of the tile. fetch_rows(block, stage) brings the next of its rows.
+  template <typename FetchRows>
+  __device__ void fill_stages(const Tile& tile, FetchRows fetch_rows) {
+    const Weights weights = weights_of(tile);
+    const int claim_block = warp_ == 0 ? p_.weight.blocks - 1 : -1;
+    int claim = 0;
+#pragma unroll 1
+    for (int block = 0; block < p_.weight.blocks; ++block, cursor_.advance()) {
+      // Late, so that the tile goes to a block that is about to need one.
+      if (block == claim_block && threadIdx.x == 0) claim = walk_.claim();
+      barrier_wait(shared_address(&shared_.empty[cursor_.stage]), cursor_.parity);
+      if (block >= fetched_ && elected()) fetch_weights(weights, block, cursor_.stage);
+      fetch_rows(block, cursor_.stage);
+    }
+    if (threadIdx.x == 0) walk_.announce(claim);
+  }
+
+  // The second warp brings the rows, and the fourth their scales.
+  __device__ void copy_tile(const Tile& tile) {
     const bool scales = warp_ == 3;
     const bool copies = warp_ == 1 || (kFp8 && scales);
     const int64_t stride = scales ? sizeof(float) * p_.x.scale_stride : p_.x.block_stride;
-    for (int index = blockIdx.x; index < schedule_.count(); index += gridDim.x, fetched_ = 0) {
-      const Tile tile = schedule_.at(index);
-      const Weights weights = weights_of(tile);
-      const std::byte* from = scales ? reinterpret_cast<std::byte*>(p_.x.scales + tile.first_row)
-                                     : p_.x.at(tile.first_row, 0);
-      const int bytes = scales ? sizeof(float) * round_up(tile.rows, 4) : tile.rows * kBlockBytes;
-#pragma unroll 1
-      for (int block = 0; block < p_.weight.blocks; ++block, from += stride, cursor_.advance()) {
-        const int stage = cursor_.stage;
-        const uint32_t full = shared_address(&shared_.full[stage]);
-        barrier_wait(shared_address(&shared_.empty[stage]), cursor_.parity);
-        if (block >= fetched_) fetch_weights(weights, block, stage);
-        if (copies) {
-          barrier_expect(full, bytes);
-          bulk_load(scales ? shared_address(shared_.scales[stage].x)
-                           : shared_address(shared_.stages[stage].x),
-                    from, bytes, full);
-        } else {
-          barrier_arrive_after_copies(full);
-        }
+    const std::byte* from =
+        scales ? reinterpret_cast<std::byte*>(p_.x.scales + tile.place) : p_.x.at(tile.place, 0);
+    const int bytes = scales ? sizeof(float) * round_up(tile.rows, 4) : tile.rows * kBlockBytes;
+    fill_stages(tile, [&](int, int stage) {
+      const uint32_t full = shared_address(&shared_.full[stage]);
+      const uint32_t to = scales ? shared_address(shared_.scales[stage].x)
+                                 : shared_address(shared_.stages[stage].x);
+      if (!copies) {
+        if (elected()) barrier_arrive_after_copies(full);
+      } else if (elected()) {
+        barrier_expect(full, bytes);
+        bulk_load(to, from, bytes, full);
       }
-    }
+      from += stride;
+    });
   }
 
-  __device__ Gathered look_up(int index) const {
-    if (index >= schedule_.count()) return {};
-    const Tile tile = schedule_.at(index);
-    return {weights_of(tile), own_row() < tile.rows ? tile.output_row(own_row()) : -1};
-  }
-
-  // A tile's list of rows is read while the tile before it is being fetched.
-  __device__ void gather_tiles() {
+  // Each of the eight threads that share rows looks up one, and brings its scales.
+  __device__ void gather_tile(const Tile& tile) {
     constexpr int kEach = S::kRows / 16;
+    const int own_row = threadIdx.x / 8 + threadIdx.x % 8 * 16;
+    const int row = own_row < tile.rows ? tile.output_row(own_row) / p_.outputs_per_input : -1;
     const int piece = threadIdx.x % 8 * 16;
     const uint32_t place = swizzle(threadIdx.x / 8, piece);
-    Gathered next = look_up(blockIdx.x);
-    for (int index = blockIdx.x; index < schedule_.count(); index += gridDim.x, fetched_ = 0) {
-      const Weights weights = next.weights;
-      const int row = next.output_row < 0 ? -1 : next.output_row / p_.outputs_per_input;
-      next = look_up(index + gridDim.x);
-      int pieces[kEach];  // In 16 bytes from the start of a block. Negative if absent.
+    int pieces[kEach];  // In 16 bytes from the start of a block. Negative if absent.
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int from = __shfl_sync(kAllLanes, row, i, 8);
+      pieces[i] = from * static_cast<int>(p_.x.row_stride / 16) +
+                  (piece / 16 ^ (p_.x.swizzled ? from & 7 : 0));
+      if (from < 0) pieces[i] = -1;
+    }
+    const std::byte* rows = p_.x.data;
+    const float* scale = p_.x.scales + row;
+    fill_stages(tile, [&](int block, int stage) {
+      const bool inside = kFp8 || block * kBlockBytes + piece < p_.x.row_bytes;
+      const uint32_t to = shared_address(shared_.stages[stage].x) + place;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        const int from = __shfl_sync(kAllLanes, row, i, 8);
-        pieces[i] = from < 0 ? -1 : (p_.x.at(from, piece) - p_.x.data) / 16;
+        asm volatile("" : "+r"(pieces[i]));  // Or each would be kept widened, in two registers.
+        const uint4* from = reinterpret_cast<const uint4*>(rows) + (inside ? pieces[i] : 0);
+        if (pieces[i] >= 0) copy_async(to + i * 16 * kBlockBytes, from, inside);
       }
-      const std::byte* rows = p_.x.data;
-      const float* scale = p_.x.scales + row;
-#pragma unroll 1
-      for (int block = 0; block < p_.weight.blocks; ++block, cursor_.advance()) {
-        const int stage = cursor_.stage;
-        barrier_wait(shared_address(&shared_.empty[stage]), cursor_.parity);
-        if (leads() && block >= fetched_) fetch_weights(weights, block, stage);
-        const bool inside = kFp8 || block * kBlockBytes + piece < p_.x.row_bytes;
-        const uint32_t to = shared_address(shared_.stages[stage].x) + place;
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          const uint4* from = reinterpret_cast<const uint4*>(rows) + (inside ? pieces[i] : 0);
-          if (pieces[i] >= 0) copy_async(to + i * 16 * kBlockBytes, from, inside);
-        }
-        if (kFp8 && row >= 0)
-          copy_word_async(shared_address(&shared_.scales[stage].x[own_row()]), scale);
-        barrier_arrive_after_copies(shared_address(&shared_.full[stage]));
-        rows += p_.x.block_stride;
-        scale += p_.x.scale_stride;
-      }
-    }
+      if (kFp8 && row >= 0)
+        copy_word_async(shared_address(&shared_.scales[stage].x[own_row]), scale);
+      barrier_arrive_after_copies(shared_address(&shared_.full[stage]));
+      rows += p_.x.block_stride;
+      scale += p_.x.scale_stride;
+    });
   }
 
   const Product& p_;
   const Schedule<S>& schedule_;
   typename S::Shared& shared_;
   const int warp_;
+  // Otherwise other tiles want the same weights.
+  const bool once_ = S::kRows == 64 && p_.rows <= S::kRows * max(p_.expert_count / 4, 1);
+  TileWalk walk_{p_.counter, shared_.claims};
   typename S::Cursor cursor_{.parity = 1};
   int fetched_ = 0;  // Blocks of the first tile whose weights did not wait for the previous kernel.
 };

@@ -61,10 +61,7 @@ TileShape choose_tile(const Queue& queue, const Product& product) {
 
 void multiply(Queue& queue, const Product& product, TileShape tile) {
   if (product.rows == 0) return;
-  // Each expert may end in a part of a tile.
-  const int row_tiles =
-      ceil_div(product.rows, tile.rows) + std::min(product.expert_count, product.rows);
-  const int tiles = row_tiles * column_tiles(product.weight, tile.half);
+  const int tiles = row_tiles(product, tile) * column_tiles(product.weight, tile.half);
   if (product.weight.expanded) {
     multiply_expanded(queue, product, tile, tiles);
   } else if (tile.slim()) {

@@ -6,6 +6,8 @@
 // row's scale comes last.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/matmul/operands.h"
 #include "backends/cuda/queue.h"
 #include "backends/cuda/weights/packed.h"
@@ -24,6 +26,9 @@ struct ExpertLists {
   int32_t* rows = nullptr;    // [experts + 1, capacity]
   int capacity = 0;
   int experts = 0;
+
+  // The words between two counts are cleared with them.
+  int32_t* spare_zeros(int expert) const { return counts + expert * kCounterStride + 1; }
 };
 
 struct Product {
@@ -31,8 +36,12 @@ struct Product {
   Activations x;
   int rows = 0;  // Of the output.
   Output out;
-  Activations quantized;    // If set, a gated result goes here in place of `out.data`.
-  bool holds_next = false;  // For a slim tile. See NarrowOptions.
+  Activations quantized;  // If set, a gated result goes here in place of `out.data`.
+
+  // For Hopper's kernels, unless the weights are expanded.
+  bool holds_next = false;     // See NarrowOptions.
+  bool settled = false;        // See Rows.
+  int32_t* counter = nullptr;  // A zero, for TileWalk.
 
   // With lists, experts [first_expert, first_expert + expert_count) each take their rows.
   ExpertLists lists;
@@ -41,6 +50,9 @@ struct Product {
   bool lists_settled = false;  // An earlier product has waited for them.
   PackedMatrix shared;         // Of the same shape as `weight`.
   int outputs_per_input = 1;   // Output row r is made from input row r / outputs_per_input.
+
+  // Whether its tiles are known before the previous kernel has ended.
+  PLAIT_HOST_DEVICE bool foreseen() const { return expert_count == 0 || lists_settled; }
 };
 
 // Rows of x, by twice `half` rows of weights: gate and up rows, or simply two halves.
@@ -52,6 +64,11 @@ struct TileShape {
   // Whether a tile holds whole groups of a gated result, and so can quantise them.
   bool quantizes() const { return half == kScaleBlock; }
 };
+
+// At most. Each expert may end in a part of a tile.
+inline int row_tiles(const Product& product, TileShape tile) {
+  return ceil_div(product.rows, tile.rows) + std::min(product.expert_count, product.rows);
+}
 
 TileShape choose_tile(const Queue& queue, const Product& product);
 void multiply(Queue& queue, const Product& product, TileShape tile);

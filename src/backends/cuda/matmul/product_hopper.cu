@@ -110,11 +110,12 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
                                         typename S::Shared& shared) {
   constexpr int kHalf = S::kHalf;
   constexpr bool kFp8 = kOperand == Operand::kFP8;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0) - 4;
+  const int warp = uniform_warp() - 4;
   const int lane = threadIdx.x % kWarpSize;
   const int group_row = warp / 4 * 64;
   const int upper_row = warp * 16 + lane / 4;
-  wait_for_previous();
+  if (!p.settled) wait_for_previous();
+  allow_next();
 
   typename S::Cursor cursor;
   const auto acquire = [&] {
@@ -138,13 +139,14 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
     if (lane == 0) barrier_arrive(block.empty);
   };
 
-  for (int index = blockIdx.x; index < schedule.count(); index += gridDim.x) {
-    const Tile tile = schedule.at(index);
-    if (S::kConsumers > 1 && __shfl_sync(kAllLanes, tile.rows, 0) <= group_row) {
+  for (TileWalk walk(p.counter, shared.claims); walk.index() < schedule.count(); walk.advance()) {
+    const Tile tile = schedule.at_in_warp(walk.index());
+    // Without the vote, the loops below would lose their uniform registers.
+    if (S::kConsumers > 1 && __all_sync(kAllLanes, tile.rows <= group_row)) {
       for (int block = 0; block < p.weight.blocks; ++block) release(acquire());
       continue;
     }
-    const Corner corner = corner_of(tile, warp * 16);
+    const Corner corner = corner_of(p, tile, warp * 16);
     if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr && warp == 0) {
       prefetch_row_scales<kHalf>(p, tile);
     }
@@ -156,10 +158,11 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
       sum_floats<kFp8>(p.weight.blocks, acquire, release, acc);
       // The tile is looked up again, since the loop has no register to spare for it.
       if (kFp8 && p.weight.row_scales != nullptr)
-        scale_rows<false>(p, schedule.at(index), corner, acc);
+        scale_rows<false>(p, schedule.at_in_warp(walk.index()), corner, acc);
     }
     store_tile(p, corner, acc);
   }
+  wait_for_previous();
 }
 
 #endif
@@ -171,17 +174,29 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   using Fetcher = Producer<kOperand == Operand::kFP8, S>;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  if (threadIdx.x < Claims::kCount) {
+    barrier_init(shared_address(&shared.claims.made[threadIdx.x]), 1);
+  }
   if (threadIdx.x < S::kStages) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), Fetcher::arrivals(p));
     barrier_init(shared_address(&shared.empty[threadIdx.x]), 4 * S::kConsumers);
+    if (threadIdx.x == 0) barrier_init(shared_address(&shared.begun), 1);
     fence_async_proxy();
   }
   __syncthreads();
+  const bool fetches = uniform_warp() < kWarpgroupSize / kWarpSize;
+  if (!p.foreseen() && fetches) {
+    Fetcher::guess_weights(p, shared.begun);
+  } else if (!p.foreseen()) {
+    wait_for_previous();
+    if (threadIdx.x == kWarpgroupSize) barrier_arrive(shared_address(&shared.begun));
+  }
   const Schedule<S> schedule(p, shared.experts);
-  allow_next();  // No sooner, since the next product may read the lists without waiting.
+  // No sooner, since the next product may read the lists without waiting.
+  if (!p.holds_next) allow_next();
 
   constexpr bool kShiftRegisters = S::kRows == 128 && S::kHalf == 128;
-  if (threadIdx.x < kWarpgroupSize) {
+  if (fetches) {
     if constexpr (kShiftRegisters) shrink_registers<56>();
     Fetcher(p, schedule, shared).run();
   } else {

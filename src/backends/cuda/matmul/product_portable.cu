@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   for (int index = blockIdx.x; index < schedule.count(); index += gridDim.x) {
     const Tile tile = schedule.at(index);
-    const auto weights = schedule.weights(tile, half * kHalf);
+    const auto weights = schedule.weights(p, tile, half * kHalf);
     const auto input_row = [&](int i) {
       return i < tile.rows ? tile.output_row(i) / p.outputs_per_input : -1;
     };
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       if (block >= 0 && first_row < tile.rows)
         multiply_stage<kOperand>(shared.stages[block % kStages], acc);
     }
-    const Corner corner = corner_of(tile, first_row);
+    const Corner corner = corner_of(p, tile, first_row);
     if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr) {
       scale_rows<kOperand == Operand::kInt8>(p, tile, corner, acc);
     }

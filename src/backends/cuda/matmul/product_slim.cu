@@ -90,13 +90,21 @@ class Slim {
       factors[0][i] = p_.weight.factor(0, cols[i]);
       factors[1][i] = p_.weight.factor(sections() - 1, cols[i]);
     }
-    const auto exists = [&](int i) { return row_of(i) < p_.rows && cols[i / 2 % 2] < p_.out.cols; };
     wait_for_previous();
     allow_next();
-    Addends addends[kSums];
+    // Loads at clamped places need no branch, so all are in flight together.
+    uint16_t old[kSums] = {};
+    float biases[2] = {};
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if (exists(i)) addends[i] = load_addends(p_.out, row_of(i), cols[i / 2 % 2]);
+    for (int i = 0; i < 2; ++i) {
+      if (p_.out.bias != nullptr) biases[i] = p_.out.bias[min(cols[i], p_.out.cols - 1)];
+    }
+    if (p_.out.accumulate) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) {
+        old[i] = __ldcg(
+            place<uint16_t>(min(row_of(i), p_.rows - 1), min(cols[i / 2 % 2], p_.out.cols - 1)));
+      }
     }
 
     float results[kSums];
@@ -109,7 +117,12 @@ class Slim {
     }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      if (exists(i)) store_output(p_.out, row_of(i), cols[i / 2 % 2], results[i], addends[i]);
+      results[i] = with_addends(p_.out, results[i], {biases[i / 2 % 2], old[i]});
+    }
+    if (p_.out.f32) {
+      store(cols, [&](int i) { return results[i]; });
+    } else {
+      store(cols, [&](int i) { return to_bf16(results[i]); });
     }
   }
 
@@ -138,6 +151,21 @@ class Slim {
   __device__ uint32_t full(int stage) const { return shared_address(&control_.full[stage]); }
   __device__ uint32_t empty(int stage) const { return shared_address(&control_.empty[stage]); }
   __device__ float* weight_scales() const { return reinterpret_cast<float*>(&control_ + 1); }
+
+  template <typename T>
+  __device__ T* place(int row, int col) const {
+    return static_cast<T*>(p_.out.data) + (row * static_cast<int>(p_.out.stride) + col);
+  }
+
+  template <typename Value>
+  __device__ void store(const int (&cols)[2], Value value) const {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      const int col = cols[i / 2 % 2];
+      auto* to = place<decltype(value(i))>(row_of(i), col);
+      if (row_of(i) < p_.rows && col < p_.out.cols) *to = value(i);
+    }
+  }
 
   __device__ int first_block(int turn) const {
     return kStageBlocks * (turn >= section_turns_ ? turn - section_turns_ : turn);
@@ -171,6 +199,8 @@ class Slim {
   __device__ void sum_section(int section, const RowFactor (&factors)[2], float (&results)[kSums]) {
     Sum sums[kSums] = {};
     Sum partials[kStageBlocks][kSums] = {};
+    int first_own_row = row_of(0);
+    asm volatile("" : "+r"(first_own_row));  // Or the loop would read the thread's number anew.
     float row_scales[kSums];
 #pragma unroll
     for (int i = 0; kIntegers && i < kSums; ++i) {
@@ -181,24 +211,33 @@ class Slim {
       const uint32_t weights = shared_address(stages_[at_.stage].weights);
       const uint32_t x = shared_address(stages_[at_.stage].x);
       barrier_wait(full(at_.stage), at_.parity);
-      multiply_two_blocks<kOperand != Operand::kBF16>(partials[0], weights, x, partials[1],
-                                                      weights + kPanelBytes, x + p_.x.block_stride);
+      start_two_blocks<kOperand != Operand::kBF16>(partials[0], weights, x, partials[1],
+                                                   weights + kPanelBytes, x + p_.x.block_stride);
+      float scales[kStageBlocks][kSums];
+#pragma unroll
+      for (int j = 0; kScaled && j < kStageBlocks; ++j) {
+        const float* x_scales =
+            control_.x_scales[at_.stage] + j * p_.x.scale_stride + first_own_row;
+        const float scale =
+            weight_scales()[section * p_.weight.blocks + min(block + j, p_.weight.blocks - 1)];
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) scales[j][i] = x_scales[i / 4 * 8 + i % 2] * scale;
+      }
+      end_two_blocks(partials[0], partials[1]);
+      __syncwarp();
+      if (elected()) barrier_arrive(empty(at_.stage));
 #pragma unroll
       for (int j = 0; j < kStageBlocks; ++j) {
         if (block + j == p_.weight.blocks) break;
-        const float* x_scales = control_.x_scales[at_.stage] + j * p_.x.scale_stride;
-        const float scale = kScaled ? weight_scales()[section * p_.weight.blocks + block + j] : 1;
 #pragma unroll
         for (int i = 0; i < kSums; ++i) {
           if constexpr (kScaled) {
-            sums[i] = fmaf(partials[j][i], x_scales[row_of(i)] * scale, sums[i]);
+            sums[i] = fmaf(partials[j][i], scales[j][i], sums[i]);
           } else {
             sums[i] += partials[j][i];
           }
         }
       }
-      __syncwarp();
-      if (lane() == 0) barrier_arrive(empty(at_.stage));
     }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
@@ -226,9 +265,9 @@ __global__ void __launch_bounds__(kThreads, 3) slim_kernel(const __grid_constant
   extern __shared__ __align__(1024) std::byte slim_memory[];
   if (!p.holds_next) allow_next();
   Slim<kOperand, kRows> slim(p, slim_memory);
-  if (threadIdx.x < kWarpgroupSize) {
+  if (uniform_warp() < kWarpgroupSize / kWarpSize) {
     slim.multiply();
-  } else if (threadIdx.x == kWarpgroupSize) {
+  } else if (elected()) {
     slim.fetch();
   }
 #endif

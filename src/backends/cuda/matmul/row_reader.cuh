@@ -13,13 +13,26 @@ namespace plait::cuda {
 template <int kWarps, int kHeld, bool kMayNorm = true>
 class RowReader {
  public:
-  // Fetches the norm's weights, so it belongs before wait_for_previous().
+  // Finds the first spans and fetches the norm's weights, so it belongs before wait_for_previous().
   __device__ RowReader(const Rows& rows, int first_row, int count)
       : rows_(rows),
         data_(rows.data + first_row * rows.stride),
         spans_(rows.spans()),
         total_(count * spans_) {
     if (normed()) load_weights(0);
+    // The empty statements keep this arithmetic from being put off until after the wait.
+    asm volatile("" : "+l"(data_));
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      values_[i].x = offset_of(span_of(i));
+      asm volatile("" : "+r"(values_[i].x));
+    }
+  }
+
+  // Asks for the first spans. It must come once, before read().
+  __device__ void start() {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) values_[i] = load_at(static_cast<int>(values_[i].x));
   }
 
   // Calls sink(row, col, eight BF16 values, range) from whole warps; the last span is padded with
@@ -30,7 +43,7 @@ class RowReader {
     auto* ranges = reinterpret_cast<uint32_t*>(sums + total_);
     const bool surveys = normed() || kRanges;
     if (surveys) {
-      for_each_span(true, kRanges && normed(), [&](int span, int held) {
+      for_each_span(false, kRanges && normed(), [&](int span, int held) {
         if (normed()) sum_squares(values_[held], sums + span);
         if (kRanges) find_range(held, ranges + span);
       });
@@ -40,7 +53,7 @@ class RowReader {
     int known_row = -1;
     float factor = 0;
     float range = 0;
-    for_each_span(!surveys || has(kHeld), normed(), [&](int span, int held) {
+    for_each_span(surveys && has(kHeld), normed(), [&](int span, int held) {
       const Place place = place_of(span);
       if (surveys && place.row != known_row) {
         known_row = place.row;
@@ -75,13 +88,19 @@ class RowReader {
     return {row, col, span < total_ && col < rows_.width};
   }
 
+  // Negative beyond the rows.
+  __device__ int offset_of(int span) const {
+    const Place place = place_of(span);
+    return place.inside ? place.row * static_cast<int>(rows_.stride) + place.col : -1;
+  }
+
+  __device__ uint4 load_at(int offset) const {
+    return offset >= 0 ? __ldcg(reinterpret_cast<const uint4*>(data_ + offset)) : uint4{};
+  }
+
   __device__ void load(int first) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const Place place = place_of(span_of(first + i));
-      const uint16_t* from = data_ + place.row * rows_.stride + place.col;
-      values_[i] = place.inside ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
-    }
+    for (int i = 0; i < kHeld; ++i) values_[i] = load_at(offset_of(span_of(first + i)));
   }
 
   __device__ void load_weights(int first) {
@@ -94,10 +113,10 @@ class RowReader {
   }
 
   template <typename Visit>
-  __device__ void for_each_span(bool loads, bool with_weights, Visit visit) {
+  __device__ void for_each_span(bool loads_first, bool with_weights, Visit visit) {
 #pragma unroll 1
     for (int first = 0; has(first); first += kHeld) {
-      if (loads) load(first);
+      if (loads_first || first > 0) load(first);
       if (with_weights && first > 0) load_weights(first);
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -163,7 +182,7 @@ class RowReader {
   const uint16_t* data_;
   int spans_;
   int total_;
-  uint4 values_[kHeld];
+  uint4 values_[kHeld];  // Until start(), each holds its offset.
   Weights weights_[kHeld] = {};
 };
 

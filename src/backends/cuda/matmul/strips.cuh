@@ -65,7 +65,7 @@ class StripStream {
         weight_(weight),
         bytes_(kFamily != Family::kExpanded && weight.input.bytes()),
         strips_(strips),
-        warp_(__shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0)) {
+        warp_(uniform_warp()) {
     if (lane() < layout.depth) {
       barrier_init(barrier(lane()), 2);
       if (threadIdx.x == 0) barrier_init(shared_address(&control().awake), 1);

@@ -13,6 +13,7 @@ struct Tile {
   int rows;
   int section;
   int first_col;
+  int place;  // Of its first row, among those of all tiles.
 
   __device__ int output_row(int i) const {
     return list != nullptr ? __ldcg(list + first_row + i) : first_row + i;
@@ -42,37 +43,43 @@ class TileSchedule {
     __syncthreads();
     if (threadIdx.x < kWarpSize) number_tiles(table);
     __syncthreads();
-    row_tiles_ = table.firsts[p.expert_count];
+    row_tiles_ = __shfl_sync(kAllLanes, table.firsts[p.expert_count], 0);
   }
 
   __device__ int count() const { return row_tiles_ * column_tiles_; }
 
   __device__ Tile at(int index) const {
-    const int cols = p_.weight.gated ? kHalf : 2 * kHalf;
-    if (p_.expert_count == 0) {
-      // Tiles that run together cover a near-square patch, so that L2 serves most of their reads.
-      constexpr int kBand = 16;
-      const int band = index / (kBand * column_tiles_);
-      const int within = index - band * kBand * column_tiles_;
-      const int height = min(kBand, row_tiles_ - band * kBand);
-      const int row = (band * kBand + within % height) * kRows;
-      return {&p_.weight, nullptr, row, min(kRows, p_.rows - row), 0, within / height * cols};
-    }
+    if (p_.expert_count == 0) return of_matrix(index);
     const int row_tile = index / column_tiles_;
     int low = 0;
     for (int high = p_.expert_count; high - low > 1;) {
       const int middle = (low + high) / 2;
       (table_.firsts[middle] <= row_tile ? low : high) = middle;
     }
-    const int expert = p_.first_expert + low;
-    const bool shared = expert == p_.lists.experts;
-    const int row = (row_tile - table_.firsts[low]) * kRows;
-    return {shared ? &p_.shared : &p_.weight,
-            p_.lists.rows + int64_t{expert} * p_.lists.capacity,
-            row,
-            min(kRows, table_.counts[low] - row),
-            shared ? 0 : expert * p_.weight.sections_per_matrix(),
-            (index - row_tile * column_tiles_) * cols};
+    return of_expert(index, row_tile, low);
+  }
+
+  // Sooner, when a whole warp wants the same tile.
+  __device__ Tile at_in_warp(int index) const {
+    constexpr int kStride = ceil_div(kMaxExperts + 1, kWarpSize);
+    if (p_.expert_count == 0) return of_matrix(index);
+    const int row_tile = index / column_tiles_;
+    const auto last_begun = [&](int first, int stride) {
+      const int i =
+          min(first + static_cast<int>(threadIdx.x % kWarpSize) * stride, p_.expert_count);
+      return first + (__popc(__ballot_sync(kAllLanes, table_.firsts[i] <= row_tile)) - 1) * stride;
+    };
+    return of_expert(index, row_tile, last_begun(last_begun(0, kStride), 1));
+  }
+
+  // Before the lists are known: the weights that a tile would have if every expert had one.
+  __device__ static Tile guess(const Product& p, int index) {
+    const int columns = column_tiles(p.weight, kHalf);
+    const int expert = min(p.first_expert + index / columns, p.lists.experts);
+    const bool shared = expert == p.lists.experts;
+    return {.weight = shared ? &p.shared : &p.weight,
+            .section = shared ? 0 : expert * p.weight.sections_per_matrix(),
+            .first_col = index % columns * tile_cols(p)};
   }
 
   struct Weights {
@@ -82,17 +89,47 @@ class TileSchedule {
 
   // The first block of row `row` of a tile's 2 · kHalf. Rows past the padding repeat the first
   // half.
-  __device__ Weights weights(const Tile& tile, int row) const {
+  __device__ static Weights weights(const Product& p, const Tile& tile, int row) {
     int section = tile.section;
     int stored = tile.first_col + row;
-    if (row >= kHalf && (p_.weight.gated || stored >= p_.weight.padded_rows)) {
-      section += p_.weight.gated ? 1 : 0;
+    if (row >= kHalf && (p.weight.gated || stored >= p.weight.padded_rows)) {
+      section += p.weight.gated ? 1 : 0;
       stored -= kHalf;
     }
     return {tile.weight->stored(section, stored), tile.weight->scales_of(section, stored)};
   }
 
  private:
+  __device__ static int tile_cols(const Product& p) { return p.weight.gated ? kHalf : 2 * kHalf; }
+
+  // Tiles that run together cover a near-square patch, so that L2 serves most of their reads.
+  __device__ Tile of_matrix(int index) const {
+    constexpr int kBand = 16;
+    const int band = index / (kBand * column_tiles_);
+    const int within = index - band * kBand * column_tiles_;
+    const int height = min(kBand, row_tiles_ - band * kBand);
+    const int row = (band * kBand + within % height) * kRows;
+    return {.weight = &p_.weight,
+            .first_row = row,
+            .rows = min(kRows, p_.rows - row),
+            .first_col = within / height * tile_cols(p_),
+            .place = row};
+  }
+
+  // `entry` is the expert's place in the table.
+  __device__ Tile of_expert(int index, int row_tile, int entry) const {
+    const int expert = p_.first_expert + entry;
+    const bool shared = expert == p_.lists.experts;
+    const int row = (row_tile - table_.firsts[entry]) * kRows;
+    return {.weight = shared ? &p_.shared : &p_.weight,
+            .list = p_.lists.rows + int64_t{expert} * p_.lists.capacity,
+            .first_row = row,
+            .rows = min(kRows, table_.counts[entry] - row),
+            .section = shared ? 0 : expert * p_.weight.sections_per_matrix(),
+            .first_col = (index - row_tile * column_tiles_) * tile_cols(p_),
+            .place = row_tile * kRows};
+  }
+
   __device__ void number_tiles(ExpertTiles& table) const {
     const int share = ceil_div(p_.expert_count, kWarpSize);
     const int begin = min(static_cast<int>(threadIdx.x) * share, p_.expert_count);

@@ -8,6 +8,26 @@ namespace plait::cuda {
 
 inline constexpr int kWarpgroupSize = 128;
 
+// The warp's number. The compiler knows it to be the same in all lanes, and so can keep what
+// follows a branch on it in uniform registers, where wgmma and bulk copies want their operands.
+__device__ __forceinline__ int uniform_warp() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+}
+
+// True in one lane of the warp, and always the same one. Unlike a test of the lane, this tells the
+// compiler that a bulk copy under it is issued once, so that it needs no loop over the lanes.
+__device__ __forceinline__ bool elected() {
+  uint32_t chosen;
+  asm volatile(
+      "{\n"
+      ".reg .pred chosen;\n"
+      "elect.sync _|chosen, 0xffffffff;\n"
+      "selp.u32 %0, 1, 0, chosen;\n"
+      "}"
+      : "=r"(chosen));
+  return chosen != 0;
+}
+
 // A barrier is 8 bytes. Follow the initialisations with fence_async_proxy() and __syncthreads().
 __device__ __forceinline__ void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

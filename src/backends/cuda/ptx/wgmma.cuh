@@ -87,19 +87,30 @@ __device__ __forceinline__ void multiply_block(Sum (&d)[kCount], uint32_t a, uin
   pin_registers(d);
 }
 
-// d0 = a0 · b0ᵀ and d1 = a1 · b1ᵀ, with one wait.
+// Starts d0 = a0 · b0ᵀ and d1 = a1 · b1ᵀ, which end together.
 template <bool kBytes, typename Sum, int kCount>
-__device__ __forceinline__ void multiply_two_blocks(Sum (&d0)[kCount], uint32_t a0, uint32_t b0,
-                                                    Sum (&d1)[kCount], uint32_t a1, uint32_t b1) {
+__device__ __forceinline__ void start_two_blocks(Sum (&d0)[kCount], uint32_t a0, uint32_t b0,
+                                                 Sum (&d1)[kCount], uint32_t a1, uint32_t b1) {
   pin_registers(d0);
   pin_registers(d1);
   wgmma_begin();
   start_block<kBytes>(d0, a0, b0);
   start_block<kBytes>(d1, a1, b1);
   wgmma_commit();
+}
+
+template <typename Sum, int kCount>
+__device__ __forceinline__ void end_two_blocks(Sum (&d0)[kCount], Sum (&d1)[kCount]) {
   wgmma_wait<0>();
   pin_registers(d0);
   pin_registers(d1);
+}
+
+template <bool kBytes, typename Sum, int kCount>
+__device__ __forceinline__ void multiply_two_blocks(Sum (&d0)[kCount], uint32_t a0, uint32_t b0,
+                                                    Sum (&d1)[kCount], uint32_t a1, uint32_t b1) {
+  start_two_blocks<kBytes>(d0, a0, b0, d1, a1, b1);
+  end_two_blocks(d0, d1);
 }
 
 }  // namespace plait::cuda
