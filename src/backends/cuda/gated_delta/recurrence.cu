@@ -148,6 +148,25 @@ __device__ void prefetch_later_state([[maybe_unused]] const RecurrenceParams& p)
 #endif
 }
 
+// In a large batch, the states that have streamed through L2 have pushed the first row's inputs out
+// of it. They come back while the log is applied.
+__device__ void prefetch_conv_inputs(const Layer& layer, const SeqInfo& seq, Rows window,
+                                     int channel) {
+#pragma unroll
+  for (int back = 1; back < kConvTaps; ++back) {
+    prefetch_to_l2(window[layer.window_entry(seq.start - back)] + channel);
+  }
+  prefetch_to_l2(layer.qkv[seq.first_row] + channel);
+}
+
+// Likewise, by a warp.
+template <int kValueDim>
+__device__ void prefetch_gates(const Layer& layer, int row, int head) {
+  const int lane = threadIdx.x % kWarpSize;
+  prefetch_to_l2(layer.z[row] + head * kValueDim + min(4 * lane, kValueDim - 4));
+  prefetch_to_l2((lane == 0 ? layer.a : layer.b)[row] + head);
+}
+
 // The inputs of kRound rows are prepared together, and then each warp runs through them by itself.
 template <int kKeyDim, int kValueDim, DType kDType, int kRound>
 __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const RecurrenceParams p) {
@@ -169,7 +188,7 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
   allow_next();
   const Layer& layer = p.layer;
   const int head = blockIdx.x;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int warp = uniform_warp();
   const int lane = threadIdx.x % kWarpSize;
   const int column = 16 * warp + lane / 4;  // With column + 8.
   const bool second = lane % 2 == 1;        // Which of the two this thread writes out.
@@ -244,7 +263,15 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
   const int channel = 4 * lane + (warp == kQuery ? layer.q_channel(key_head)
                                   : warp == kKey ? layer.k_channel(key_head)
                                                  : layer.v_channel(head));
-  if (threadIdx.x == State::kThreads - 1) prefetch_later_state<State>(p);
+  // The first blocks have time to spare before the wait, and the others while the conv runs.
+  const bool prefetches = threadIdx.x == State::kThreads - 1;
+  const bool among_first = blockIdx.y * gridDim.x + blockIdx.x < p.prefetch_distance;
+  if (prefetches && among_first) prefetch_later_state<State>(p);
+  if (convolves) {
+    prefetch_conv_inputs(layer, seq, window, channel);
+  } else if (warp == kGates) {
+    prefetch_gates<kValueDim>(layer, seq.first_row, head);
+  }
   apply_log(covered(seq.start), seq.start - covered(seq.start));
   // With several rows, it starts anew in each round, to spare its registers in between.
   Conv lone_conv;
@@ -253,6 +280,7 @@ __global__ void __launch_bounds__(2 * kValueDim, 2) recurrence_kernel(const Recu
   const Gate gate(layer, head);
   __syncthreads();
   wait_for_previous();
+  if (prefetches && !among_first) prefetch_later_state<State>(p);
 
   // Called once S covers the positions before `next`.
   const auto pass_boundary = [&](int next) {
