@@ -146,8 +146,8 @@ __device__ __forceinline__ void multiply_panel(Shared& shared, int steps,
                  swizzled_operand(shared_address(shared.x[cursor.stage][slab])));
     }
     wgmma_wait<0>();
-    __syncwarp();
-    if (lane_id() == 0) cursor.arrive(shared.empty);
+    // Every lane arrives. A __syncwarp() here compiles to nothing, and racecheck would miss it.
+    cursor.arrive(shared.empty);
   }
   pin_registers(sums);
 }
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kThreads, Shared::kBlocks)
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % kSwizzleBytes);
   if (threadIdx.x < Shared::kStages) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), kWarpSize + 1);
-    barrier_init(shared_address(&shared.empty[threadIdx.x]), kWarpgroupSize / kWarpSize);
+    barrier_init(shared_address(&shared.empty[threadIdx.x]), kWarpgroupSize);
     if (threadIdx.x == 0) barrier_init(shared_address(&shared.begun), 1);
     fence_async_proxy();
   }
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, Shared::kBlocks)
   if (!p.foreseen(index)) wait_for_previous();
   const Tile tile = p.tile(index);
   if (tile.rows == 0) return;  // The first tile has rows, and waits.
-  const int role = __shfl_sync(kAllLanes, warp_id(), 0) - kWarpgroupSize / kWarpSize;
+  const int role = uniform_warp() - kWarpgroupSize / kWarpSize;
   if (role < 0) {
     consume(p, shared, tile, panel);
   } else if (role == 0) {

@@ -107,8 +107,7 @@ __device__ __forceinline__ void multiply_share(int slabs, Shared& shared, int co
     wgmma_wait<1>();
     if (left > 1) begin_slab();
     wgmma_wait<0>();
-    __syncwarp();
-    if (lane_id() == 0) barrier_arrive(shared_address(&shared.empty[stage]));
+    barrier_arrive(shared_address(&shared.empty[stage]));
   }
   pin_registers(sums[0]);
   pin_registers(sums[1]);
@@ -158,7 +157,7 @@ __global__ void __launch_bounds__(kThreads, 1) mx_wgmma_kernel(const __grid_cons
   Shared& shared = *reinterpret_cast<Shared*>(memory + -shared_address(memory) % kSwizzleBytes);
   if (threadIdx.x < kStages) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), kWarpgroupSize + kTallPanels);
-    barrier_init(shared_address(&shared.empty[threadIdx.x]), 4 * kConsumers);
+    barrier_init(shared_address(&shared.empty[threadIdx.x]), kWarpgroupSize * kConsumers);
     fence_async_proxy();
   }
   __syncthreads();
