@@ -33,7 +33,8 @@ FORMATS = {
     "nvfp4": ("float", 4, "tensor_group", 16),
     "mxfp4": ("float", 4, "group", 32),
 }
-# The agents' figures are counts, so a small model will do. It gets the whole model's cache.
+# The agents' figures are counts, so a small model will do. Its cache is an estimate of the whole
+# model's, in tokens.
 AGENT_MODEL = {
     "num_hidden_layers": 8,
     "layer_types": 2 * [*3 * ["linear_attention"], "full_attention"],

@@ -283,7 +283,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
 
-  // The shuffle tells the compiler that the whole warp agrees.
   const int warp = uniform_warp();
   constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
   if (warp < kProducerWarps) {
