@@ -2,13 +2,14 @@
 
 CONFIGS holds the models' published config.json files, under the names below. Weights are random.
 The sections `schemas` and `chat` also need --tokenizer, and `kernels` needs op_bench beside the
-binary and a PyTorch with CUDA.
+binary and a PyTorch with CUDA. `startup` writes 33 GiB to the temporary folder.
 """
 
 import argparse
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -124,12 +125,22 @@ class Commands:
         workloads = f"{one} {one}:1 {some} {some}:1 {some}:32 {many} {many}:1 {many}:256"
         yield [*client(workloads, 3), *self._server(MOE, text=True)]
 
+    def startup(self) -> Iterator[Command]:
+        folder = self._work / "checkpoint"
+        shutil.copytree(self._folder(MOE), folder)
+        yield script("random_checkpoint.py", str(folder))
+        server = ["--", self._plait, "serve", str(folder), "--skip-tokenizer-init"]
+        yield [*client("1:1024:256", 1), *server]
+
     def kernels(self) -> Iterator[Command]:
         yield self._ops("linear/35B", "attention/35B", "gated_delta/35B")
         yield script("torch_ops.py", "linear/35B", "attention/35B")
 
     def profile(self) -> Iterator[Command]:
         yield self._bench(MOE, "32:512:32 1:8192:1", "--profile")
+        yield self._bench(MOE, "1:1024:32 32:512:32", "--profile", weights="int4")
+        mtp = json.dumps({"method": "mtp", "num_speculative_tokens": 3, "adaptive": False})
+        yield self._bench(MOE, "1:1024:32", "--profile", "--speculative-config", mtp)
 
     def deepseek(self) -> Iterator[Command]:
         layers = ("--config", BENCH / "deepseek_slice.yaml")
