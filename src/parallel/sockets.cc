@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <thread>
 
 #include "base/error.h"
@@ -110,7 +111,7 @@ Listener::Listener(const std::string& host, int port) {
   socket_ = open_socket(*address);
   turn_on(socket_, SOL_SOCKET, SO_REUSEADDR);
   if (::bind(socket_.get(), address->ai_addr, address->ai_addrlen) != 0 ||
-      ::listen(socket_.get(), SOMAXCONN) != 0) {
+      ::listen(socket_.get(), std::numeric_limits<int>::max()) != 0) {
     throw ConfigError(
         str("Cannot wait for the other nodes on {} port {}: {}. Give an address of this host with "
             "--master-addr, and a free --master-port.",
