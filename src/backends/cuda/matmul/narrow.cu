@@ -35,16 +35,13 @@ struct NarrowParams {
 };
 
 #if PLAIT_HOPPER
-// Asked for all at once, these bytes would hold up the small reads that the running kernels wait
-// on.
 __device__ void prefetch_steadily(const Prefetch& prefetch, int block, int blocks) {
-  constexpr int kBytesPerCycle = 1400;  // Of all blocks: a little under what memory can do.
+  constexpr int kBytesPerCycle = kMemoryBytesPerCycle - 100;  // The running kernels need the rest.
   constexpr int kChunkBytes = Prefetch::kChunkBytes;
   const int stride = blocks * kChunkBytes;
-  const int cycles = stride / kBytesPerCycle;
-  uint32_t due = cycle_count();
-  for (int at = block * kChunkBytes; at < prefetch.bytes; at += stride, due += cycles) {
-    spin_until(due);
+  Pace pace(stride / kBytesPerCycle);
+  for (int at = block * kChunkBytes; at < prefetch.bytes; at += stride, pace.advance()) {
+    pace.wait();
     bulk_prefetch(prefetch.data + at, kChunkBytes);
   }
 }

@@ -8,6 +8,7 @@
 #include "backends/cuda/matmul/tile_walk.cuh"
 #include "backends/cuda/matmul/tiles.cuh"
 #include "backends/cuda/ptx/hopper.cuh"
+#include "backends/cuda/ptx/pace.cuh"
 
 namespace plait::cuda {
 
@@ -64,26 +65,23 @@ class Producer {
       : p_(p), schedule_(schedule), shared_(shared), warp_(uniform_warp()) {}
 
   // Memory would idle while the experts' lists are made, so the first experts are brought to L2 in
-  // the hope that they are wanted. It serves requests in order, and a burst would hold up the
-  // router.
+  // the hope that they are wanted.
   __device__ static void guess_weights(const Product& p, const uint64_t& begun) {
     constexpr int kMostBytes = 32 << 20;
-    constexpr int kBytesPerCycle = 1500;
     const int turn_bytes = gridDim.x * 4 * kQuarterBytes;
-    const int period = turn_bytes / kBytesPerCycle;
     const Tile tile = Schedule<S>::guess(p, blockIdx.x);
     const std::byte* from = Schedule<S>::weights(p, tile, uniform_warp() * kQuarterRows).elements;
-    uint32_t due = cycle_count() + period / 16 * (blockIdx.x % 16);
+    Pace pace = Pace::staggered(turn_bytes / kMemoryBytesPerCycle);
 #pragma unroll 1
     for (int block = 0; block < min(p.weight.blocks, kMostBytes / turn_bytes);) {
       if (__any_sync(kAllLanes, barrier_test(shared_address(&begun), 0))) return;
-      if (__any_sync(kAllLanes, static_cast<int32_t>(due - cycle_count()) > 0)) {
+      if (__any_sync(kAllLanes, pace.early())) {
         __nanosleep(50);
         continue;
       }
       if (elected()) bulk_prefetch(from + block * kPanelBytes, kQuarterBytes);
       ++block;
-      due += period;
+      pace.advance();
     }
   }
 

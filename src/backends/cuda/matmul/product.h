@@ -40,7 +40,7 @@ struct Product {
 
   // For Hopper's kernels, unless the weights are expanded.
   bool holds_next = false;     // See NarrowOptions.
-  bool settled = false;        // See Rows.
+  bool settled = false;        // See Rows. The slim kernel waits regardless.
   int32_t* counter = nullptr;  // A zero, for TileWalk.
 
   // With lists, experts [first_expert, first_expert + expert_count) each take their rows.

@@ -110,6 +110,7 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
                                         typename S::Shared& shared) {
   constexpr int kHalf = S::kHalf;
   constexpr bool kFp8 = kOperand == Operand::kFP8;
+  constexpr bool kInt8 = kOperand == Operand::kInt8;
   const int warp = uniform_warp() - 4;
   const int lane = threadIdx.x % kWarpSize;
   const int group_row = warp / 4 * 64;
@@ -147,19 +148,16 @@ __device__ __forceinline__ void consume(const Product& p, const Schedule<S>& sch
       continue;
     }
     const Corner corner = corner_of(p, tile, warp * 16);
-    if (kOperand != Operand::kBF16 && p.weight.row_scales != nullptr && warp == 0) {
-      prefetch_row_scales<kHalf>(p, tile);
-    }
+    const bool scaled = kOperand != Operand::kBF16 && p.weight.row_scales != nullptr;
+    if (scaled && warp == 0) prefetch_row_scales<kHalf>(p, tile);
     Accumulators<kHalf> acc;
-    if constexpr (kOperand == Operand::kInt8) {
+    if constexpr (kInt8) {
       sum_integers(p.weight.blocks, acquire, release, acc);
-      scale_rows<true>(p, tile, corner, acc);
     } else {
       sum_floats<kFp8>(p.weight.blocks, acquire, release, acc);
-      // The tile is looked up again, since the loop has no register to spare for it.
-      if (kFp8 && p.weight.row_scales != nullptr)
-        scale_rows<false>(p, schedule.at_in_warp(walk.index()), corner, acc);
     }
+    // The tile is looked up again, since the loops have no register to spare for it.
+    if (scaled) scale_rows<kInt8>(p, schedule.at_in_warp(walk.index()), corner, acc);
     store_tile(p, corner, acc);
   }
   wait_for_previous();

@@ -16,6 +16,7 @@
 #include "backends/cuda/matmul/quantize.cuh"
 #include "backends/cuda/matmul/row_reader.cuh"
 #include "backends/cuda/matmul/strip_layout.h"
+#include "backends/cuda/ptx/pace.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 
 namespace plait::cuda {
@@ -52,7 +53,7 @@ __device__ __forceinline__ void keep_place() {
   constexpr uint32_t kLaunchCycles = 2000;
   wait_for_previous();
   allow_next();
-  if (threadIdx.x == 0) spin_until(cycle_count() + kLaunchCycles);
+  if (threadIdx.x == 0) spin_for(kLaunchCycles);
   __syncthreads();
 }
 

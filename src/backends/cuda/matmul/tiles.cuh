@@ -75,11 +75,7 @@ class TileSchedule {
   // Before the lists are known: the weights that a tile would have if every expert had one.
   __device__ static Tile guess(const Product& p, int index) {
     const int columns = column_tiles(p.weight, kHalf);
-    const int expert = min(p.first_expert + index / columns, p.lists.experts);
-    const bool shared = expert == p.lists.experts;
-    return {.weight = shared ? &p.shared : &p.weight,
-            .section = shared ? 0 : expert * p.weight.sections_per_matrix(),
-            .first_col = index % columns * tile_cols(p)};
+    return weights_of(p, min(p.first_expert + index / columns, p.lists.experts), index % columns);
   }
 
   struct Weights {
@@ -116,18 +112,23 @@ class TileSchedule {
             .place = row};
   }
 
+  // A tile without rows. The shared expert comes after the routed ones.
+  __device__ static Tile weights_of(const Product& p, int expert, int column_tile) {
+    const bool shared = expert == p.lists.experts;
+    return {.weight = shared ? &p.shared : &p.weight,
+            .section = shared ? 0 : expert * p.weight.sections_per_matrix(),
+            .first_col = column_tile * tile_cols(p)};
+  }
+
   // `entry` is the expert's place in the table.
   __device__ Tile of_expert(int index, int row_tile, int entry) const {
     const int expert = p_.first_expert + entry;
-    const bool shared = expert == p_.lists.experts;
-    const int row = (row_tile - table_.firsts[entry]) * kRows;
-    return {.weight = shared ? &p_.shared : &p_.weight,
-            .list = p_.lists.rows + int64_t{expert} * p_.lists.capacity,
-            .first_row = row,
-            .rows = min(kRows, table_.counts[entry] - row),
-            .section = shared ? 0 : expert * p_.weight.sections_per_matrix(),
-            .first_col = (index - row_tile * column_tiles_) * tile_cols(p_),
-            .place = row_tile * kRows};
+    Tile tile = weights_of(p_, expert, index - row_tile * column_tiles_);
+    tile.list = p_.lists.rows + int64_t{expert} * p_.lists.capacity;
+    tile.first_row = (row_tile - table_.firsts[entry]) * kRows;
+    tile.rows = min(kRows, table_.counts[entry] - tile.first_row);
+    tile.place = row_tile * kRows;
+    return tile;
   }
 
   __device__ void number_tiles(ExpertTiles& table) const {

@@ -7,15 +7,13 @@
 #include <algorithm>
 
 #include "backends/cuda/microscaled/panel.cuh"
+#include "backends/cuda/ptx/pace.cuh"
 
 namespace plait::cuda::mx {
 namespace {
 
 constexpr int kThreads = kWarpgroupSize + 2 * kWarpSize;
 
-// Early fetches come at about the memory's rate. In a burst, they would hold up the loads of the
-// kernel that is running.
-constexpr int kEarlyBytesPerCycle = 1500;
 constexpr int kLeadBytes = 24 << 20;  // Half of an H100's L2.
 
 struct Params {
@@ -59,12 +57,12 @@ __device__ __forceinline__ void fetch_weights(const Params& params, Shared& shar
     bulk_load_once(to + stage * sizeof(shared.weights[0]), from + step * bytes, bytes, full);
   };
   const int early = min(steps, Shared::kStages + params.lead_bytes / bytes);
-  uint32_t due = cycle_count() + params.period / 16 * (blockIdx.x % 16);
+  Pace pace = Pace::staggered(params.period);
   bool begun = blockIdx.x >= params.early_blocks;
   int asked = 0;
 #pragma unroll 1
-  for (int step = 0; step < early; asked = ++step, due += params.period) {
-    while (!begun && static_cast<int32_t>(due - cycle_count()) > 0) {
+  for (int step = 0; step < early; asked = ++step, pace.advance()) {
+    while (!begun && pace.early()) {
       begun = barrier_test(shared_address(&shared.begun), 0);
       if (!begun) __nanosleep(100);
     }
@@ -213,7 +211,7 @@ void launch(Queue& queue, const Product& p) {
   queue.launch(
       mx_ring_kernel<Shared>,
       {.grid = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Shared) + kSwizzleBytes},
-      Params{p, early, kLeadBytes / early, early * stage_bytes / kEarlyBytesPerCycle,
+      Params{p, early, kLeadBytes / early, early * stage_bytes / kMemoryBytesPerCycle,
              p.listed() || Shared::kBlocks == 1});
 }
 

@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, 1) mx_wgmma_kernel(const __grid_cons
   __syncthreads();
   wait_for_previous();
   allow_next();
-  const int role = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpgroupSize), 0);
+  const int role = uniform_warpgroup();
   if (role == 0) {
     shrink_registers<56>();
     produce(p, shared);

@@ -30,13 +30,12 @@ __device__ __forceinline__ void allow_next() {
 #endif
 }
 
-// It wraps around every few seconds.
-__device__ __forceinline__ uint32_t cycle_count() { return static_cast<uint32_t>(clock()); }
+__device__ __forceinline__ int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ __forceinline__ int warp_id() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
-__device__ __forceinline__ void spin_until(uint32_t cycle) {
-  while (static_cast<int32_t>(cycle_count() - cycle) < 0) {
-  }
-}
+// The warp's number. The compiler knows it to be the same in all lanes, and so can keep what
+// follows a branch on it in uniform registers, where wgmma and bulk copies want their operands.
+__device__ __forceinline__ int uniform_warp() { return __shfl_sync(kAllLanes, warp_id(), 0); }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

@@ -8,10 +8,9 @@ namespace plait::cuda {
 
 inline constexpr int kWarpgroupSize = 128;
 
-// The warp's number. The compiler knows it to be the same in all lanes, and so can keep what
-// follows a branch on it in uniform registers, where wgmma and bulk copies want their operands.
-__device__ __forceinline__ int uniform_warp() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+// See uniform_warp().
+__device__ __forceinline__ int uniform_warpgroup() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpgroupSize), 0);
 }
 
 // True in one lane of the warp, and always the same one. Unlike a test of the lane, this tells the

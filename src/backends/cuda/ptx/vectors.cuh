@@ -9,9 +9,6 @@
 
 namespace plait::cuda {
 
-__device__ __forceinline__ int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
-__device__ __forceinline__ int warp_id() { return static_cast<int>(threadIdx.x / kWarpSize); }
-
 template <typename T>
 __device__ __forceinline__ T* element_of(const Tensor& tensor, int row, int col = 0) {
   return static_cast<T*>(tensor.data) + row * tensor.stride + col;

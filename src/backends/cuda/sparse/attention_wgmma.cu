@@ -432,7 +432,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   allow_next();
   wait_for_previous();
-  const int role = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpgroupSize), 0);
+  const int role = uniform_warpgroup();
   if (role == 0) {
     shrink_registers<112>();
     produce(p, shared);
