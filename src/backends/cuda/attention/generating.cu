@@ -1,7 +1,8 @@
 // Attention for generating rows: norm, rotation, store, softmax and gate (ops/attention.h).
-// Work      One block for each multiprocessor walks its share of the pages (segments.cuh). Its
-//           eight warps split a page by token for the scores, and by dimension for the outputs, so
-//           that they exchange probabilities and never accumulators. Heads are mma rows 0 to 7.
+// Work      One or two blocks for each multiprocessor walk their shares of the pages
+//           (segments.cuh). A block's eight warps split a page by token for the scores, and by
+//           dimension for the outputs, so that they exchange probabilities and never accumulators.
+//           Heads are mma rows 0 to 7.
 // Order     Pages ascend within a segment, and segments are folded in order.
 // Roofline  Memory bound: each key and value is read once. A block keeps a page in flight, or two
 //           of FP8, which is widened in registers. It asks for the first before the previous kernel
@@ -61,7 +62,7 @@ class Walker {
       wait_for_previous();  // Keeps its place: see StripLayout::launch.
       return;
     }
-    std::byte* page = kStages == 1 ? page_of(here) : look_up(here, true);
+    std::byte* page = look_up(here, true);
     const std::byte* next_page = nullptr;
     // The last page that has been asked for, while the share `fetches` it.
     Cursor ahead = here;
@@ -87,7 +88,7 @@ class Walker {
     for (bool enters_unit = true;;) {
       const Cursor next = kStages == 1 ? share.after(here) : ahead;
       const bool more = kStages == 1 ? share.holds(next) : fetches;
-      std::byte* page_ahead = kStages == 1 && more ? page_of(next) : nullptr;
+      std::byte* page_ahead = kStages == 1 && more ? look_up(next) : nullptr;
       const bool folds = share.holds_start_of(here);
       if (enters_unit || here.ends_unit())
         read_row(here, kStages == 1 ? page : page_of(here), enters_unit, folds);
@@ -156,7 +157,8 @@ class Walker {
     const SlotTables& slots = p_.op.slots;
     if (first || at.page % kWarpSize == 0) {
       const int page = min(at.page - at.page % kWarpSize + lane(), at.segments.pages - 1);
-      blocks_ = slots.pages[int64_t{shared_.list.slots[at.row]} * slots.max_pages + page];
+      blocks_ = slots.pages[int64_t{shared_.list.slots[at.row]} * slots.max_pages +
+                            first_page(at) + page];
       kv_head_ = p_.kv_head(at.unit);
     }
     return slots.arena + __shfl_sync(kAllLanes, blocks_, at.page) * slots.block_bytes +
@@ -164,9 +166,10 @@ class Walker {
   }
 
   // An FP8 cache has no masks.
-  __device__ int page_index(const Cursor& at) const {
-    return kFp8 ? at.page : shared_.list.sights[at.row].first_page() + at.page;
+  __device__ int first_page(const Cursor& at) const {
+    return kFp8 ? 0 : shared_.list.sights[at.row].first_page();
   }
+  __device__ int page_index(const Cursor& at) const { return first_page(at) + at.page; }
   // Of those that the row sees, counted from this page's start. They may lie outside it.
   __device__ int first_token(const Cursor& at) const {
     return kFp8 ? 0 : shared_.list.sights[at.row].first - page_index(at) * kPageTokens;
@@ -417,10 +420,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void attend_generating(Queue& queue, const Params& params) {
   const int dim = params.head_dim;
-  // Small heads need more blocks to keep as many bytes in flight. So do drafts, whose pages come
-  // from L2.
+  // A second block on a multiprocessor fills the first one's pauses. With large heads it does not
+  // pay for a lone row, which has few segments, nor with FP8, whose warps are short of cycles.
   const int most_shares = 2 * queue.sm_count();
-  const bool few = dim == 256 && (params.fp8 || params.step.draft_rows == 0);
+  const bool few = dim == 256 && (params.fp8 || params.step.generating_rows == 1);
   const int shares = few ? queue.sm_count() : most_shares;
   const size_t partials = static_cast<size_t>(most_shares) * kMaxSegments * kUnitHeads;
   auto scratch = queue.scratch().scope();
@@ -430,11 +433,9 @@ void attend_generating(Queue& queue, const Params& params) {
                      .hopper = queue.hopper(),
                      .partial_stats = scratch.take_array<float2>(partials),
                      .partial_outs = scratch.take_array<float2>(partials * dim / 2)};
-  // Blocks that start early go wherever there is room, and with FP8 two on one multiprocessor take
-  // twice as long. Just over half of its memory keeps them apart, and still admits a narrow
-  // product.
-  const bool apart = params.fp8 && queue.hopper() && shares == queue.sm_count();
-  const size_t least_bytes = apart ? queue.max_shared_bytes() / 2 + 512 : 0;
+  // Blocks that start early go wherever there is room, and two on one multiprocessor end late. Just
+  // over half of its memory keeps them apart, and still admits a narrow product.
+  const size_t least_bytes = few && queue.hopper() ? queue.max_shared_bytes() / 2 + 512 : 0;
   for (; p.first_row < params.step.generating_rows; p.first_row += kLaunchRows) {
     p.rows = std::min(kLaunchRows, params.step.generating_rows - p.first_row);
     with_format(params, [&](auto head_dim, auto fp8) {
