@@ -7,6 +7,7 @@ each expert's projection.
 import argparse
 import json
 import math
+import os
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,7 @@ def main() -> None:
         list(threads.map(lambda name: write_file(folder / name, files[name], pools), files))
     weight_map = {tensor[0]: name for name, tensors in files.items() for tensor in tensors}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    os.sync()  # Or the disk would still be busy with them while start-up is timed.
 
 
 if __name__ == "__main__":
