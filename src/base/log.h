@@ -1,4 +1,4 @@
-// Logging to standard error.
+// Logging to standard error. A message is one line: a line break in it is shown as \n.
 #pragma once
 
 #include <cstdint>

@@ -53,7 +53,7 @@ std::string draft_lines(const Workload& workload, const Timing& timing) {
   std::string lines;
   for (const auto& [depth, part] : timing.by_depth) {
     lines += line(
-        str("{} drafts", depth),
+        str("{} draft{}", depth, depth == 1 ? "" : "s"),
         str("{} steps of {:.3f} ms, which gave a stream {:.2f} tokens each", part.steps,
             part.seconds / part.steps * 1e3, 1.0 * part.tokens / part.steps / workload.streams));
   }
@@ -85,8 +85,9 @@ std::string op_line(const OpProfile& op, const PhaseProfile& phase, const Device
 std::string op_table(std::string_view title, std::vector<OpProfile> ops, const PhaseProfile& phase,
                      const DeviceLimits& device) {
   if (ops.empty()) return {};
-  std::string text = str("  {}: the mean of {} step{} of {} rows\n", title, phase.steps,
-                         phase.steps == 1 ? "" : "s", phase.rows / phase.steps);
+  const auto rows = phase.rows / phase.steps;
+  std::string text = str("  {}: the mean of {} step{} of {} row{}\n", title, phase.steps,
+                         phase.steps == 1 ? "" : "s", rows, rows == 1 ? "" : "s");
   text += "      ms/step  share  calls   us/call     GB/s  limit  TFLOP/s  op\n";
   std::sort(ops.begin(), ops.end(),
             [](const auto& a, const auto& b) { return a.seconds > b.seconds; });

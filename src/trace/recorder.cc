@@ -147,7 +147,7 @@ void Recorder::close_timeline() {
   take_host_spans(0, rest);
   on_timeline([&](Timeline& timeline) {
     if (records_step(session_->steps - 1)) timeline.add(rest);
-    log_info("{}", timeline.close());
+    for (const std::string& line : timeline.close()) log_info("{}", line);
   });
   session_.reset();
   keep_host_spans(timing_.logs);

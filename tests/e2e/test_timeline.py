@@ -70,11 +70,11 @@ def test_a_timeline_has_host_phases_ops_ranks_and_lives(plait, hybrid, tmp_path,
                 if s["args"]["step"] == op["args"]["step"]
             )
         assert re.search(
-            rf"Rank {rank}, decode: \d+ steps of [\d.]+ ms, [\d.]+% of that in ops", said
+            rf"Rank {rank}, decode: \d+ steps of [\d.]+ ms, [\d.]+% of that in ops\n", said
         )
     phases = {op["cat"] for op in tracks["rank 0", "device: ops"]}
     assert phases >= {"gated_delta", "moe", "projections", "drafter", "head", "sampling"}
-    assert all(re.search(rf"device +{phase} +[\d.]+ ms", said) for phase in phases)
+    assert all(re.search(rf"device +{phase} +[\d.]+ ms +[\d.]+%\n", said) for phase in phases)
 
     lives = collections.defaultdict(list)
     for event in events:

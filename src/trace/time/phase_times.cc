@@ -1,7 +1,5 @@
 #include "trace/time/phase_times.h"
 
-#include <vector>
-
 #include "base/format.h"
 
 namespace plait::trace {
@@ -40,19 +38,19 @@ std::string PhaseTimes::line() const {
              list(device_), ms(idle_ns_), list(host_));
 }
 
-std::string PhaseTimes::table() const {
+std::vector<std::string> PhaseTimes::table(std::string_view title) const {
   const auto share = [&](int64_t ns) {
     return 100.0 * static_cast<double>(ns) / std::max<int64_t>(step_ns_, 1);
   };
-  std::string text =
-      str("{} steps of {:.3f} ms, {:.1f}% of that in ops", steps_, ms(step_ns_), share(op_ns_));
+  std::vector lines{str("  {}: {} steps of {:.3f} ms, {:.1f}% of that in ops", title, steps_,
+                        ms(step_ns_), share(op_ns_))};
   const auto row = [&](const char* where, std::string_view phase, int64_t ns) {
-    text += str("\n    {:<7}{:<20}{:>10.3f} ms {:>6.1f}%", where, phase, ms(ns), share(ns));
+    lines.push_back(str("    {:<7}{:<20}{:>10.3f} ms {:>6.1f}%", where, phase, ms(ns), share(ns)));
   };
   for (const auto& [phase, ns] : longest_first(device_)) row("device", phase, ns);
   row("device", "idle", idle_ns_);
   for (const auto& [phase, ns] : longest_first(host_)) row("host", phase, ns);
-  return text;
+  return lines;
 }
 
 }  // namespace plait::trace

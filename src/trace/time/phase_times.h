@@ -4,6 +4,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "trace/span.h"
 
@@ -17,7 +18,7 @@ class PhaseTimes {
 
   // In milliseconds a step.
   std::string line() const;
-  std::string table() const;
+  std::vector<std::string> table(std::string_view title) const;
 
  private:
   using Sums = std::map<std::string, int64_t, std::less<>>;

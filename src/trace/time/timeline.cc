@@ -91,13 +91,15 @@ void Timeline::add(const Life& life) {
   file_.append(text);
 }
 
-std::string Timeline::close() {
+std::vector<std::string> Timeline::close() {
   file_.append("]\n");
-  std::string summary = str("The timeline is in {}{}", file_.path().string(),
-                            times_.empty() ? ", and has no steps" : "");
-  for (const auto& [key, times] : times_)
-    summary +=
-        str("\n  Rank {}, {}: {}", key.first, key.second ? "decode" : "prefill", times.table());
+  std::vector summary{str("The timeline is in {}{}", file_.path().string(),
+                          times_.empty() ? ", and has no steps" : "")};
+  for (const auto& [key, times] : times_) {
+    const auto table =
+        times.table(str("Rank {}, {}", key.first, key.second ? "decode" : "prefill"));
+    summary.insert(summary.end(), table.begin(), table.end());
+  }
   return summary;
 }
 

@@ -31,8 +31,8 @@ class Timeline {
   // Spans that belong to no step.
   void add(std::span<const Span> spans);
   void add(const Life& life);
-  // Returns a summary by phase.
-  std::string close();
+  // Returns the lines of a summary by phase.
+  std::vector<std::string> close();
 
  private:
   int thread_of(const Span& span, std::string& text);
