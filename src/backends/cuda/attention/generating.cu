@@ -157,9 +157,8 @@ class Walker {
     const SlotTables& slots = p_.op.slots;
     if (first || at.page % kWarpSize == 0) {
       const int page = min(at.page - at.page % kWarpSize + lane(), at.segments.pages - 1);
-      blocks_ =
-          slots
-              .pages[int64_t{shared_.list.slots[at.row]} * slots.max_pages + first_page(at) + page];
+      const int64_t table = int64_t{shared_.list.slots[at.row]} * slots.max_pages;
+      blocks_ = slots.pages[table + first_page(at) + page];
       kv_head_ = p_.kv_head(at.unit);
     }
     return slots.arena + __shfl_sync(kAllLanes, blocks_, at.page) * slots.block_bytes +
