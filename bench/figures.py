@@ -34,8 +34,8 @@ FORMATS = {
     "nvfp4": ("float", 4, "tensor_group", 16),
     "mxfp4": ("float", 4, "group", 32),
 }
-# The agents' figures are counts, so a small model will do. Its cache is an estimate of the whole
-# model's, in tokens.
+# The agents' figures are counts, so a small model will do. Its cache holds nearly as many tokens
+# as the whole model's on an H100.
 AGENT_MODEL = {
     "num_hidden_layers": 8,
     "layer_types": 2 * [*3 * ["linear_attention"], "full_attention"],
