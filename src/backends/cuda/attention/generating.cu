@@ -139,12 +139,10 @@ class Walker {
   static constexpr int kWarpPieces = Tile<kDim>::kPieces / kWarps;
   using Result = Partial<kWarpPieces>;
 
-  __device__ static int warp() { return threadIdx.x / kWarpSize; }
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
   // What a lane holds of an mma's result: two columns of one head.
-  __device__ static int head_index() { return lane() / 4; }
+  __device__ static int head_index() { return lane_id() / 4; }
   // A lane's outputs are adjacent, from this one on.
-  __device__ static int first_output() { return value_dim(warp() * kWarpPieces, lane() % 4); }
+  __device__ static int first_output() { return value_dim(warp_id() * kWarpPieces, lane_id() % 4); }
 
   __device__ std::byte* page_of(const Cursor& at) const {
     return Layout::keys(p_.op, shared_.list.slots[at.row], page_index(at), p_.kv_head(at.unit));
@@ -156,7 +154,7 @@ class Walker {
   __device__ std::byte* look_up(const Cursor& at, bool first = false) {
     const SlotTables& slots = p_.op.slots;
     if (first || at.page % kWarpSize == 0) {
-      const int page = min(at.page - at.page % kWarpSize + lane(), at.segments.pages - 1);
+      const int page = min(at.page - at.page % kWarpSize + lane_id(), at.segments.pages - 1);
       const int64_t table = int64_t{shared_.list.slots[at.row]} * slots.max_pages;
       blocks_ = slots.pages[table + first_page(at) + page];
       kv_head_ = p_.kv_head(at.unit);
@@ -228,14 +226,14 @@ class Walker {
     const Params& op = p_.op;
     const int row = p_.first_row + at.row;
     const int kv_offset = p_.kv_head(at.unit) * kDim;
-    const int head = p_.head(at.unit, warp());
+    const int head = p_.head(at.unit, warp_id());
     const int gate_head = p_.head(at.unit, head_index());
     const bool makes = at.ends_unit() && !op.stores_first();
-    const bool makes_key = makes && warp() == 0;
-    const bool makes_value = makes && warp() == 1;
-    const bool leads = lane() < Lane::kLanes;
+    const bool makes_key = makes && warp_id() == 0;
+    const bool makes_value = makes && warp_id() == 1;
+    const bool leads = lane_id() < Lane::kLanes;
     const int token = last_token(at);
-    const Lane head_lane(op.rope, lane());
+    const Lane head_lane(op.rope, lane_id());
     const auto q_weights = head_lane.weights(op.q_norm);
     const auto k_weights = head_lane.weights(makes_key ? op.k_norm : Norm{});
     const auto rotation = head_lane.rotation(shared_.list.positions[at.row]);
@@ -253,7 +251,7 @@ class Walker {
     uint4 own = {};
     if (enters_unit && head >= 0) query = head_lane.load(query_source);
     if (makes_key) own = head_lane.load(own_source);
-    if (makes_value && leads) own = Format::gather_value(own_source, lane());
+    if (makes_value && leads) own = Format::gather_value(own_source, lane_id());
     if (op.gated && folds && at.ends_unit() && gate_head >= 0) {
 #pragma unroll
       for (int i = 0; i < kWarpPieces; ++i) {
@@ -269,11 +267,11 @@ class Walker {
     } else {
       query = Lane::prepare(query, q_weights, rotation);
     }
-    if (enters_unit && leads) Format::store_query(shared_.queries, warp(), head_lane, query);
+    if (enters_unit && leads) Format::store_query(shared_.queries, warp_id(), head_lane, query);
     if (makes_value && leads) {
       const auto value = Format::encode(own, value_scale_);
-      Format::store_value(values(), token, lane(), value);
-      if (stores) Format::store_value(page + Layout::kBytes, token, lane(), value);
+      Format::store_value(values(), token, lane_id(), value);
+      if (stores) Format::store_value(page + Layout::kBytes, token, lane_id(), value);
     }
   }
 
@@ -281,17 +279,17 @@ class Walker {
   __device__ float2 score(int first, int last) {
     constexpr int kChains = 4;  // Independent sums hide the latency of an mma.
     float sums[kChains][4] = {};
-    const uint32_t group = shared_address(keys()) + warp() * Layout::kGroupBytes;
+    const uint32_t group = shared_address(keys()) + warp_id() * Layout::kGroupBytes;
     [[maybe_unused]] uint32_t narrow[4];
 #pragma unroll
     for (int i = 0; i < kDim / 32; ++i) {
-      const int offset = Format::query_offset(lane() % 8, 4 * i + lane() / 8);
+      const int offset = Format::query_offset(lane_id() % 8, 4 * i + lane_id() / 8);
       uint32_t q[4];
       uint32_t k[4];
       load_matrices(q, shared_address(shared_.queries) + offset);
       if constexpr (kFp8) {
         if (i % 2 == 0)
-          load_matrices(narrow, group + lane() * kPieceBytes + Layout::offset(0, 2 * i));
+          load_matrices(narrow, group + lane_id() * kPieceBytes + Layout::offset(0, 2 * i));
 #pragma unroll
         for (int j = 0; j < 4; ++j) k[j] = widen_short(narrow[i % 2 * 2 + j / 2], j % 2);
         mma_bf16(sums[2 * i % kChains], q, k[0], k[1]);
@@ -305,14 +303,15 @@ class Walker {
     const auto masked = [&](int i) {
       const int odd = kFp8 ? i + 2 : i;  // See store_query.
       const float sum = (sums[0][i] + sums[1][odd]) + (sums[2][i] + sums[3][odd]);
-      const int token = warp() * kWarpTokens + lane() % 4 * 2 + i;
+      const int token = warp_id() * kWarpTokens + lane_id() % 4 * 2 + i;
       constexpr float kRest = kFp8 ? 1 << (kShortfall - Format::kQueryGain) : 1;
       return token >= first && token <= last ? sum * kRest * (p_.op.scale_log2 * key_scale_)
                                              : minus_infinity();
     };
     const float2 scores = {masked(0), masked(1)};
     const float greatest = lane_max<4>(fmaxf(scores.x, scores.y));
-    if (lane() % 4 == 0) reinterpret_cast<float*>(shared_.maxima[head_index()])[warp()] = greatest;
+    if (lane_id() % 4 == 0)
+      reinterpret_cast<float*>(shared_.maxima[head_index()])[warp_id()] = greatest;
     return scores;
   }
 
@@ -325,7 +324,7 @@ class Walker {
     }
     // With FP8, probabilities make up the values' shortfall.
     const uint32_t pair = pack_bf16(exp2_fast(scores.x - greatest), exp2_fast(scores.y - greatest));
-    reinterpret_cast<uint32_t*>(&shared_.probabilities[warp() / 4][lane()])[warp() % 4] =
+    reinterpret_cast<uint32_t*>(&shared_.probabilities[warp_id() / 4][lane_id()])[warp_id() % 4] =
         kFp8 ? times_power(pair, kShortfall) : pair;
     const float shrink = exp2_fast(segment.max - greatest);
     segment.max = greatest;
@@ -350,17 +349,17 @@ class Walker {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 pairs = shared_.probabilities[half][lane()];
+      const uint4 pairs = shared_.probabilities[half][lane_id()];
       const uint32_t early[4] = {pairs.x, 0, pairs.y, 0};
       const uint32_t late[4] = {pairs.z, 0, pairs.w, 0};
       [[maybe_unused]] uint32_t narrow[4];
 #pragma unroll
       for (int i = 0; i < kWarpPieces; ++i) {
         uint32_t v[4];
-        const int piece = warp() * kWarpPieces + i;
+        const int piece = warp_id() * kWarpPieces + i;
         const uint32_t address =
             shared_address(values()) +
-            Layout::offset(half * kWarpSize + lane(), kFp8 ? piece / 2 : piece);
+            Layout::offset(half * kWarpSize + lane_id(), kFp8 ? piece / 2 : piece);
         if constexpr (kFp8) {
           if (i % 2 == 0) load_matrices_transposed(narrow, address);
 #pragma unroll
@@ -392,8 +391,9 @@ class Walker {
 
   __device__ void write_partial(int share, int segment, const Result& result) const {
     const int index = p_.partial(share, segment, head_index());
-    if (warp() == 0 && lane() % 4 == 0) p_.partial_stats[index] = {result.max, result.sum};
-    float2* outs = p_.partial_outs + index * (kDim / 2) + warp() * kWarpPieces * 4 + lane() % 4;
+    if (warp_id() == 0 && lane_id() % 4 == 0) p_.partial_stats[index] = {result.max, result.sum};
+    float2* outs =
+        p_.partial_outs + index * (kDim / 2) + warp_id() * kWarpPieces * 4 + lane_id() % 4;
 #pragma unroll
     for (int i = 0; i < kWarpPieces; ++i) outs[4 * i] = result.out[i];
   }

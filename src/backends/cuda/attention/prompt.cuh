@@ -95,14 +95,14 @@ class PromptWarp {
     using Lane = HeadLane<kDim>;
     constexpr int kAtOnce = kWarpSize / Lane::kLanes;
     constexpr int kRounds = kWarpQueries / kAtOnce;
-    const Lane head_lane(p_.rope, lane());
+    const Lane head_lane(p_.rope, lane_id());
     const auto weights = head_lane.weights(p_.q_norm);
     // Lane i does the divisions for query i.
-    const int ours = first_ + lane() % kWarpQueries;
+    const int ours = first_ + lane_id() % kWarpQueries;
     const auto head =
         reinterpret_cast<uint64_t>(query_head<kDim>(p_, block_.row(ours), block_.head(ours)));
     const int position = block_.position(ours);
-    const int first = lane() / Lane::kLanes;
+    const int first = lane_id() / Lane::kLanes;
 
     wait_for_previous();
     uint4 loaded[kRounds];
@@ -135,7 +135,7 @@ class PromptWarp {
     if (page >= first_masked_page_) {
 #pragma unroll
       for (int i = 0; i < kPageTokens / 2; ++i) {
-        const int last = positions_[i / 2 % 2] - page * kPageTokens - lane() % 4 * 2;
+        const int last = positions_[i / 2 % 2] - page * kPageTokens - lane_id() % 4 * 2;
         if (i / 4 * 8 + i % 2 > last) scores[i] = minus_infinity();
       }
     }
@@ -179,20 +179,20 @@ class PromptWarp {
 
   // Leaves the softmax so far in the warp's `fold` (runs.h), and starts an empty one.
   __device__ void set_aside(Outputs& outputs, float4* fold) {
-    __stcg(fold + kDim / 8 * kWarpSize + lane(), {maxima_[0], maxima_[1], sums_[0], sums_[1]});
+    __stcg(fold + kDim / 8 * kWarpSize + lane_id(), {maxima_[0], maxima_[1], sums_[0], sums_[1]});
     maxima_[0] = maxima_[1] = kNoScore;
     sums_[0] = sums_[1] = 0;
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) {
       float* o = outputs + 4 * n;
-      __stcg(fold + n * kWarpSize + lane(), {o[0], o[1], o[2], o[3]});
+      __stcg(fold + n * kWarpSize + lane_id(), {o[0], o[1], o[2], o[3]});
       o[0] = o[1] = o[2] = o[3] = 0;
     }
   }
 
   // Takes in what was set aside for the earlier pages.
   __device__ void fold_earlier(Outputs& outputs, const float4* fold) {
-    const float4 stats = __ldcg(fold + kDim / 8 * kWarpSize + lane());
+    const float4 stats = __ldcg(fold + kDim / 8 * kWarpSize + lane_id());
     float earlier[2];
     float later[2];
 #pragma unroll
@@ -206,7 +206,7 @@ class PromptWarp {
     }
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) {
-      const float4 part = __ldcg(fold + n * kWarpSize + lane());
+      const float4 part = __ldcg(fold + n * kWarpSize + lane_id());
       const float before[4] = {part.x, part.y, part.z, part.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -218,7 +218,7 @@ class PromptWarp {
   // Divides by the sums, gates and writes.
   __device__ void finish(const Outputs& outputs) const {
     constexpr int kRuns = kDim / 32;  // Of eight adjacent dimensions: see page.cuh.
-    const int first_dim = lane() % 4 * kPieceDims;
+    const int first_dim = lane_id() % 4 * kPieceDims;
     const float value_scale = p_.value_scale(block_.kv_head());
     uint4 gates[2][kRuns] = {};
     if (p_.gated) {
@@ -255,8 +255,7 @@ class PromptWarp {
   // Finite, so that a run that is wholly masked gives zeros and not NaN.
   static constexpr float kNoScore = -0x1p126F;
 
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ int query(int r) const { return first_ + lane() / 4 + 8 * r; }
+  __device__ int query(int r) const { return first_ + lane_id() / 4 + 8 * r; }
 
   __device__ static void store_run(uint16_t* to, uint4 run) {
     if (reinterpret_cast<uintptr_t>(to) % sizeof(run) == 0) {

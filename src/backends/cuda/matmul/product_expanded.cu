@@ -28,9 +28,6 @@ PLAIT_HOST_DEVICE int stage_bytes(const PieceFormat& pieces, int rows) {
   return rows * kLineBytes + 2 * kWarps * pieces.bytes;
 }
 
-__device__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
-__device__ int lane_index() { return threadIdx.x % kWarpSize; }
-
 struct Strip {
   int section;
   int index;
@@ -47,8 +44,8 @@ struct Work {
 
   __device__ Strip strip(const Product& p, int which) const {
     const int matrix = shared(p) ? 0 : max(expert, 0);
-    if (p.weight.gated) return {2 * matrix + which, first_strip + warp_index()};
-    return {matrix, first_strip + 2 * warp_index() + which};
+    if (p.weight.gated) return {2 * matrix + which, first_strip + warp_id()};
+    return {matrix, first_strip + 2 * warp_id() + which};
   }
 
   __device__ PackedMatrix weight(const Product& p) const {
@@ -92,7 +89,7 @@ class WorkList {
  private:
   __device__ void look_up() {
     const Tile tile =
-        schedule_.at(min(blockIdx.x + (taken_ + lane_index()) * gridDim.x, schedule_.count() - 1));
+        schedule_.at(min(blockIdx.x + (taken_ + lane_id()) * gridDim.x, schedule_.count() - 1));
     expert_ = tile.list == nullptr        ? -1
               : tile.weight == &p_.shared ? p_.lists.experts
                                           : tile.section >> (p_.weight.gated ? 1 : 0);
@@ -119,8 +116,8 @@ class Fetcher {
     constexpr int kMostPieces = 16;
     if (!list_.has_next()) return;
     const Work work = WorkList<kRows>(list_).next();
-    const Strip strip = work.strip(p_, lane_index());
-    if (lane_index() >= 2) return;
+    const Strip strip = work.strip(p_, lane_id());
+    if (lane_id() >= 2) return;
     bulk_prefetch(work.weight(p_).piece(strip.section, strip.index, 0),
                   min(p_.weight.blocks, kMostPieces) * p_.weight.pieces.bytes);
 #endif
@@ -142,18 +139,18 @@ class Fetcher {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const Strip strip = work.strip(p_, which);
-      pieces_[which] = work.weight(p_).piece(strip.section, strip.index, 0) + 16 * lane_index();
+      pieces_[which] = work.weight(p_).piece(strip.section, strip.index, 0) + 16 * lane_id();
     }
-    row_ = work.output_row(p_, warp_index() + kWarps * lane_index());
-    own_rows_ = (work.rows + kWarps - 1 - warp_index()) / kWarps;
+    row_ = work.output_row(p_, warp_id() + kWarps * lane_id());
+    own_rows_ = (work.rows + kWarps - 1 - warp_id()) / kWarps;
     blocks_left_ = p_.weight.blocks;
-    byte_ = 16 * lane_index();
+    byte_ = 16 * lane_id();
   }
 
   __device__ void fetch_pieces(uint32_t to) {
     const int bytes = p_.weight.pieces.bytes;
-    const bool has_scales = kPieceElementBytes + 16 * lane_index() < bytes;
-    to += 2 * warp_index() * bytes + 16 * lane_index();
+    const bool has_scales = kPieceElementBytes + 16 * lane_id() < bytes;
+    to += 2 * warp_id() * bytes + 16 * lane_id();
 #pragma unroll
     for (const std::byte*& from : pieces_) {
 #pragma unroll
@@ -174,11 +171,11 @@ class Fetcher {
     const int within = inside ? byte_ % kBlockBytes : 0;
     const int twist = x.swizzled ? 0x70 : 0;
     const auto row_stride = static_cast<uint32_t>(x.row_stride);
-    to += warp_index() * kLineBytes + 16 * lane_index();
+    to += warp_id() * kLineBytes + 16 * lane_id();
 #pragma unroll(kRows > 16 ? 4 : 1)
     for (int i = 0; i < own_rows_; ++i) {
       const uint32_t row = __shfl_sync(kAllLanes, row_, i);
-      if (16 * lane_index() >= bytes) continue;
+      if (16 * lane_id() >= bytes) continue;
       copy_async(to + i * kWarps * kLineBytes,
                  block + uint64_t{row} * row_stride + (within ^ (16 * row & twist)), inside);
     }
@@ -196,10 +193,10 @@ class Fetcher {
 
 // The first of the four neighbouring outputs that a lane and the one four away have between them.
 __device__ int first_output(Strip strip) {
-  return shuffle_row(strip.index * kStripRows + (lane_index() / 4 & 6));
+  return shuffle_row(strip.index * kStripRows + (lane_id() / 4 & 6));
 }
 
-__device__ int odd_quad() { return lane_index() / 4 % 2; }
+__device__ int odd_quad() { return lane_id() / 4 % 2; }
 
 // The two lanes swap, so that each has all four outputs of one row.
 __device__ __forceinline__ void store_four(const Output& out, int row, int col,
@@ -258,7 +255,7 @@ __global__ void __launch_bounds__(kThreads, most_blocks_per_sm(kRows))
     int rows[kTiles];
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      rows[i] = work.output_row(p, 8 * i + lane_index() % 4 * 2 + odd_quad());
+      rows[i] = work.output_row(p, 8 * i + lane_id() % 4 * 2 + odd_quad());
     float factors[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -281,10 +278,10 @@ __global__ void __launch_bounds__(kThreads, most_blocks_per_sm(kRows))
       __syncthreads();
       fetcher.fetch(shared_address(memory) + (stage == 0 ? kStages - 1 : stage - 1) * bytes);
       const std::byte* lines = memory + stage * bytes;
-      const std::byte* own = lines + lane_index() / 4 * kLineBytes + lane_index() % 4 * 16;
+      const std::byte* own = lines + lane_id() / 4 * kLineBytes + lane_id() % 4 * 16;
       float partials[2][kTiles][4] = {};
       multiply_pieces(
-          pieces, lines + kRows * kLineBytes + 2 * warp_index() * pieces.bytes,
+          pieces, lines + kRows * kLineBytes + 2 * warp_id() * pieces.bytes,
           [&](int step, int i) {
             return *reinterpret_cast<const uint4*>(own + 8 * i * kLineBytes + 2 * kStepCols * step);
           },

@@ -86,7 +86,7 @@ class Slim {
     RowFactor factors[2][2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      cols[i] = shuffle_row(first_row() + threadIdx.x / kWarpSize * 16 + lane() / 4 + 8 * i);
+      cols[i] = shuffle_row(first_row() + threadIdx.x / kWarpSize * 16 + lane_id() / 4 + 8 * i);
       factors[0][i] = p_.weight.factor(0, cols[i]);
       factors[1][i] = p_.weight.factor(sections() - 1, cols[i]);
     }
@@ -144,9 +144,8 @@ class Slim {
     }
   };
 
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ static int first_row() { return blockIdx.x * kPanelRows; }
-  __device__ static int row_of(int sum) { return sum / 4 * 8 + lane() % 4 * 2 + sum % 2; }
+  __device__ static int row_of(int sum) { return sum / 4 * 8 + lane_id() % 4 * 2 + sum % 2; }
   __device__ int sections() const { return p_.weight.sections_per_matrix(); }
   __device__ uint32_t full(int stage) const { return shared_address(&control_.full[stage]); }
   __device__ uint32_t empty(int stage) const { return shared_address(&control_.empty[stage]); }
