@@ -29,15 +29,16 @@ namespace {
 std::optional<std::string> why_no_gpu() { return cuda::unavailable_reason(); }
 std::unique_ptr<Backend> open_gpu(const ModelFlags& flags, const Launch* launch) {
   const bool chooses = launch != nullptr && !why_no_gpu();
-  if (chooses && flags.parallel.ranks_per_gpu > 1) {
+  const bool shared = chooses && flags.parallel.ranks_per_gpu > 1;
+  if (shared) {
     // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
     setenv("NCCL_HOSTID", str("plait-rank-{}", launch->rank()).c_str(), 1);
     if (flags.parallel.nodes == 1) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   }
   return cuda::make_backend(
       {.portable = flags.portable_kernels,
-       .device =
-           chooses ? launch->choose_gpu(cuda::visible_devices(), "CUDA_VISIBLE_DEVICES") : 0});
+       .device = chooses ? launch->choose_gpu(cuda::visible_devices(), "CUDA_VISIBLE_DEVICES") : 0,
+       .shared = shared});
 }
 
 // The first of a group names it, and rank 0 passes all names on.

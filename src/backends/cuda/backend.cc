@@ -15,7 +15,8 @@ constexpr int kOldestMajor = 8;
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const Options& options) : queue_(options.portable) {}
+  explicit CudaBackend(const Options& options)
+      : queue_(options.portable), feeder_(queue_, device_, options.shared) {}
 
   Queue& queue() { return queue_; }
 
@@ -100,7 +101,7 @@ class CudaBackend final : public Backend {
   Queue queue_;
   CudaDevice device_{queue_};
   MatrixLoader loader_{queue_, device_};
-  NgramFeeder feeder_{queue_, device_};
+  NgramFeeder feeder_;
 };
 
 }  // namespace
@@ -134,6 +135,7 @@ std::unique_ptr<Backend> make_backend(const Options& options) {
     throw ConfigError(str("Cannot use CUDA: {}, or pass --device cpu.", *reason));
   }
   check(cudaSetDevice(options.device));
+  if (options.shared) check(cudaSetDeviceFlags(cudaDeviceScheduleYield));
   return std::make_unique<CudaBackend>(options);
 }
 

@@ -14,6 +14,9 @@ struct Options {
   bool portable = false;
   // Among the visible GPUs. With any but the first, only the calling thread may use the back end.
   int device = 0;
+  // Other ranks use this GPU too. Its host may then have fewer cores than their spinning threads,
+  // so ours yield to NCCL's.
+  bool shared = false;
 };
 
 // Why there is no GPU to run on, with the cure; nothing when there is one. Needs no driver.

@@ -91,6 +91,7 @@ void NgramFeeder::answer_requests(const std::stop_token& stop) {
     if (read(box.asked) == box.answered) {
       if (expecting_.exchange(false)) last = Clock::now();
       if (Clock::now() - last > kWatchfulFor) std::this_thread::sleep_for(kNap);
+      if (yields_) std::this_thread::yield();
       continue;
     }
     // Once the last table is answered, the lookup may be gone.

@@ -14,8 +14,9 @@ namespace plait::cuda {
 
 class NgramFeeder {
  public:
-  NgramFeeder(Queue& queue, Device& device)
-      : queue_(queue), device_(device), prompts_(queue, device) {}
+  // A watcher that `yields` lets other threads have its core between two looks.
+  NgramFeeder(Queue& queue, Device& device, bool yields)
+      : queue_(queue), device_(device), yields_(yields), prompts_(queue, device) {}
   ~NgramFeeder();
   NgramFeeder(const NgramFeeder&) = delete;
   NgramFeeder& operator=(const NgramFeeder&) = delete;
@@ -38,6 +39,7 @@ class NgramFeeder {
 
   Queue& queue_;
   Device& device_;
+  bool yields_;
   PromptFeeder prompts_;
   Buffer mailbox_;
   Buffer asked_;  // The device's own copy of Mailbox::asked.
