@@ -111,8 +111,7 @@ int run_bench(Backend& backend, const Model& model, const EngineOptions& engine_
   bool sound = true;
   for (size_t i = 0; i < workloads.size(); ++i) {
     const Workload& workload = workloads[i];
-    print(str("\n{} stream{}, {} tokens in, {} out\n", workload.streams,
-              workload.streams == 1 ? "" : "s", workload.input_tokens, workload.output_tokens));
+    print(bench::report_workload(workload));
     // This also warms up: it loads the kernels, and touches the weights.
     const bench::Inspection inspection = bench::inspect_workload(subjects[i], workload);
     sound = sound && inspection.activations.fault.empty();

@@ -13,6 +13,10 @@ std::string line(std::string_view name, const std::string& text) {
   return str("  {:<12} {}\n", name, text);
 }
 
+std::string counted(int64_t count, std::string_view noun) {
+  return str("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string prefill_line(const Workload& workload, const Timing& timing, const PhaseProfile& counts,
                          const DeviceLimits& device) {
   const double tokens = static_cast<double>(workload.streams) * workload.input_tokens;
@@ -53,7 +57,7 @@ std::string draft_lines(const Workload& workload, const Timing& timing) {
   std::string lines;
   for (const auto& [depth, part] : timing.by_depth) {
     lines += line(
-        str("{} draft{}", depth, depth == 1 ? "" : "s"),
+        counted(depth, "draft"),
         str("{} steps of {:.3f} ms, which gave a stream {:.2f} tokens each", part.steps,
             part.seconds / part.steps * 1e3, 1.0 * part.tokens / part.steps / workload.streams));
   }
@@ -85,9 +89,8 @@ std::string op_line(const OpProfile& op, const PhaseProfile& phase, const Device
 std::string op_table(std::string_view title, std::vector<OpProfile> ops, const PhaseProfile& phase,
                      const DeviceLimits& device) {
   if (ops.empty()) return {};
-  const auto rows = phase.rows / phase.steps;
-  std::string text = str("  {}: the mean of {} step{} of {} row{}\n", title, phase.steps,
-                         phase.steps == 1 ? "" : "s", rows, rows == 1 ? "" : "s");
+  std::string text = str("  {}: the mean of {} of {}\n", title, counted(phase.steps, "step"),
+                         counted(phase.rows / phase.steps, "row"));
   text += "      ms/step  share  calls   us/call     GB/s  limit  TFLOP/s  op\n";
   std::sort(ops.begin(), ops.end(),
             [](const auto& a, const auto& b) { return a.seconds > b.seconds; });
@@ -102,6 +105,11 @@ std::string phase_table(std::string_view name, const PhaseProfile& phase,
 }
 
 }  // namespace
+
+std::string report_workload(const Workload& workload) {
+  return str("\n{}, {} tokens in, {} out\n", counted(workload.streams, "stream"),
+             workload.input_tokens, workload.output_tokens);
+}
 
 std::string report_inspection(const Inspection& inspection) {
   const ActivationReport& seen = inspection.activations;
@@ -138,8 +146,8 @@ std::string report_rates(const Workload& workload, const Timing& timing, const P
                  "output tokens, or for fewer streams if the cache is full.");
   }
   text +=
-      line("measured", str("{} run{}, with {} steady steps and {} preemptions in all", timing.runs,
-                           timing.runs == 1 ? "" : "s", timing.steady_steps, timing.preemptions));
+      line("measured", str("{}, with {} steady steps and {} preemptions in all",
+                           counted(timing.runs, "run"), timing.steady_steps, timing.preemptions));
   return text + line("engine", str("started in {:.2f} s; {}", timing.startup_seconds,
                                    describe(timing.memory)));
 }

@@ -14,6 +14,7 @@ struct DeviceLimits {
   std::optional<double> graph_overhead_seconds;  // Absent when steps do not run as graphs.
 };
 
+std::string report_workload(const Workload& workload);
 std::string report_inspection(const Inspection& inspection);
 // `counts` gives the bytes and arithmetic that the rates are held against.
 std::string report_rates(const Workload& workload, const Timing& timing, const Profile& counts,
